@@ -1,0 +1,1 @@
+"""Plain data: what probes measure and what the diagnosis concludes."""

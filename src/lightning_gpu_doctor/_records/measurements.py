@@ -1,0 +1,158 @@
+"""Everything that one run measured: enough to diagnose it again."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from .advice import Advisory, Location, StepTimes
+from .window import Window
+
+Framework = Literal["lightning", "accelerate", "transformers", "torch"]
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Site(Record, frozen=True):
+    """Where a stack sample fell, with torch's and the frameworks' frames folded away."""
+
+    user: Location | None = None
+    library: Location | None = None  # third-party code under the user's line, or in its place
+    loop: Location | None = None  # the nearest line around it that runs in a loop
+    call: str | None = None  # a call of a known kind: "read", "copy", "gc", "compile" and so on
+
+
+class Load(Record, frozen=True, array_like=True):
+    """The making of one batch."""
+
+    start_s: float
+    seconds: float
+    blocked_s: float
+
+
+class WorkerTotals(Record, frozen=True):
+    batches: int = 0
+    cpu_s: float = 0.0
+    runqueue_s: float = 0.0
+    blocked_s: float = 0.0
+    memory_bytes: int | None = None  # not shared with any other process
+
+
+class Loader(Record, frozen=True):
+    name: str
+    dataset: str = ""
+    num_workers: int = 0
+    batch_size: int | None = None
+    prefetch_factor: int = 2
+    persistent_workers: bool = False
+    pin_memory: bool = False
+    in_order: bool = True
+    iterable: bool = False
+    length: int | None = None
+    sampler: str = ""
+    start_method: str = "fork"
+    unpicklable: str | None = None  # the part that workers could not be started with
+    distribution: Literal["dispatched", "sharded-after-loading"] | None = None
+    worker_cores: int | None = None  # that its workers may run on, together
+    worker_threads: int | None = None
+    workers: list[WorkerTotals] = []
+    recent: list[Load] = []
+    slowest_sample: str | None = None
+    unqueued_share: float | None = None  # a read that had storage to itself, over the usual read
+
+
+class Machine(Record, frozen=True):
+    cores: int = 1
+    allowed_cores: int = 1
+    quota_cores: float | None = None
+    local_ranks: int = 1
+    memory_bytes: int | None = None
+    shared_memory_bytes: int | None = None  # free
+    scheduler: Literal["slurm", "container"] | None = None
+    cpu: str = ""
+    system: str = ""
+    sees_runqueue: bool = True
+
+
+class Card(Record, frozen=True):
+    name: str
+    memory_bytes: int | None = None
+    capability: tuple[int, int] | None = None
+    power_limit_w: float | None = None
+    max_clock_mhz: float | None = None
+    link_bytes_per_s: float | None = None  # the best PCIe link seen
+    max_link_bytes_per_s: float | None = None
+    driver: str | None = None
+    busy_share: float | None = None
+
+
+class MemoryMark(Record, frozen=True):
+    step: int
+    allocated_bytes: int
+    shapes: str = ""
+
+
+class GpuMemory(Record, frozen=True):
+    total_bytes: int
+    peak: MemoryMark
+    largest: list[MemoryMark] = []  # the steps that held most when backward began
+    fragmented_bytes: int = 0
+
+
+class Setup(Record, frozen=True):
+    framework: Framework = "torch"
+    device: str = "cpu"
+    precision: str | None = None
+    optimizer: str | None = None
+    optimizer_mode: Literal["fused", "foreach", "loop"] | None = None  # None if it can't be fused
+    torch_threads: int = 1
+    cudnn_benchmark: bool = False
+    debug_modes: list[str] = []
+    data_parallel_cards: int = 0
+    non_blocking: bool | None = None
+    validates_each_epoch: bool = True
+    versions: dict[str, str] = {}
+    variables: dict[str, str] = {}
+
+
+class RankSummary(Record, frozen=True):
+    rank: int
+    steps: int
+    step_ms: StepTimes
+    # Over the steps that exchanged gradients: own work, and quantiles of the wait for the others.
+    work_ms: float = 0.0
+    work_spread_ms: float = 0.0
+    wait_quantiles_ms: list[float] = []
+    elements: float = 0.0
+    gc_ms: float = 0.0
+    busy_share: float | None = None
+    advisory: Advisory | None = None
+    locations: list[Location] = []
+
+
+class Measurements(Record, frozen=True):
+    run_id: str
+    setup: Setup = field(default_factory=Setup)
+    machine: Machine = field(default_factory=Machine)
+    startup: Window = field(default_factory=Window)
+    windows: list[Window] = []
+    sites: dict[str, Site] = {}
+    loaders: list[Loader] = []
+    batch_shapes: str = ""
+    batch_bytes: int | None = None
+    recent_exchanges_s: list[tuple[float, float]] = []  # own work and wait, between gradient exchanges
+    cards: list[Card] = []  # that the run trains on
+    unused_cards: list[str] = []
+    gpu_memory: GpuMemory | None = None
+    rank: int = 0
+    world_size: int = 1
+    ranks: list[RankSummary] = []
+    finished: bool = False
+    error: str | None = None  # the type of the exception that ended the run
+    out_of_memory_shapes: str | None = None
+    missing: list[str] = []  # what could not be measured, and why
+    own_cost_share: float | None = None
+    ignore: list[str] = []

@@ -1,0 +1,40 @@
+"""The names under which phases and gauges are stored. They are part of the report format."""
+
+FETCH = "fetch"
+TRANSFER = "transfer"
+FORWARD = "forward"
+BACKWARD = "backward"
+OPTIMIZER = "optimizer"
+COMMUNICATION = "communication"
+VALIDATION = "validation"
+CHECKPOINT = "checkpoint"
+OTHER = "other"
+
+PHASES = (FETCH, TRANSFER, FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION, VALIDATION, CHECKPOINT, OTHER)
+COMPUTE_PHASES = (FORWARD, BACKWARD, OPTIMIZER)
+BETWEEN_STEP_PHASES = (VALIDATION, CHECKPOINT)
+
+# A loader's role is TRAIN or VALIDATION. Further loaders of a role are named "train[1]" and so on.
+TRAIN = "train"
+
+PROCESS_BYTES = "process_bytes"
+WORKERS_BYTES = "workers_bytes"
+AVAILABLE_BYTES = "available_bytes"
+PYTHON_BLOCKS = "python_blocks"
+DISK_BUSY_SHARE = "disk_busy_share"
+
+GPU_BUSY_SHARE = "gpu_busy_share"
+GPU_USED_BYTES = "gpu_used_bytes"
+GPU_POWER_W = "gpu_power_w"
+GPU_TEMPERATURE_C = "gpu_temperature_c"
+GPU_CLOCK_MHZ = "gpu_clock_mhz"
+GPU_HEAT_SLOWDOWN = "gpu_heat_slowdown"
+GPU_POWER_SLOWDOWN = "gpu_power_slowdown"
+GPU_POWER_CAPPED = "gpu_power_capped"
+GPU_PROCESSES = "gpu_processes"
+PCIE_BYTES_PER_S = "pcie_bytes_per_s"
+
+# From torch's allocator: held between steps, held when backward starts, and kept from the driver.
+RESTING_BYTES = "resting_bytes"
+WORKING_BYTES = "working_bytes"
+RESERVED_BYTES = "reserved_bytes"

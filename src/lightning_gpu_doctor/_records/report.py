@@ -1,0 +1,109 @@
+"""The report: conclusions first, then the measurements that they came from."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from .advice import Advisory, RuledOut, StepTimes
+from .measurements import Measurements
+
+SCHEMA = 1
+
+Verdict = Literal[
+    "input-bound", "host-bound", "overhead-bound", "communication-bound", "compute-bound", "inconclusive"
+]
+
+
+class WorkerActivity(Struct, frozen=True):
+    """Shares of one worker's time. `waiting_for_core` is None where the system doesn't tell."""
+
+    computing: float
+    waiting_for_core: float | None
+    blocked: float
+    idle: float
+    batches: int
+    memory_bytes: int | None
+
+
+class LoaderActivity(Struct, frozen=True):
+    name: str
+    num_workers: int
+    wait_ms: float  # a step
+    load_ms: float | None  # these three a batch
+    collate_ms: float | None
+    handover_ms: float | None
+    batch_bytes: int | None
+    batches_ready: float | None
+    workers: list[WorkerActivity]
+    speedup_by_workers: dict[int, float]
+
+
+class GpuSplit(Struct, frozen=True):
+    """Milliseconds of a step. Without NVML's utilization, `unknown` holds what events can't tell."""
+
+    working: float
+    waiting_for_data: float
+    waiting_for_host: float
+    waiting_between_steps: float
+    waiting_for_ranks: float
+    unknown: float
+
+
+class Stage(Struct, frozen=True):
+    first_step: int
+    steps: int
+    step_ms: StepTimes
+    change: str
+
+
+class Point(Struct, frozen=True):
+    """One stretch of the run, for curves."""
+
+    step: int
+    steps: int
+    step_ms: StepTimes
+    values: dict[str, float]
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """One run's diagnosis. docs/report-format.md describes each field."""
+
+    schema: int = SCHEMA
+    run_id: str
+    verdict: Verdict
+    headline: str = ""
+    steps: int
+    clock: Literal["host", "device"] = "host"
+    step_ms: StepTimes | None = None
+    host_ms: StepTimes | None = None
+    gpu_idle_ms: StepTimes | None = None
+    gpu_split_ms: GpuSplit | None = None
+    startup_steps: int = 0
+    startup_s: float = 0.0
+    samples_per_s: float | None = None
+    positions_per_s: float | None = None
+    precision: str | None = None
+    faster_gpu_speedup: float | None = None
+    advisories: list[Advisory] = []
+    info_speedup: float | None = None
+    ruled_out: list[RuledOut] = []
+    regions_ms: dict[str, float] = {}
+    callbacks_ms: dict[str, float] = {}
+    loaders: list[LoaderActivity] = []
+    stages: list[Stage] = []
+    history: list[Point] = []
+    missing_ranks: list[int] = []
+    notes: list[str] = []
+    measurements: Measurements
+
+    def __repr__(self) -> str:
+        codes = [advisory.code for advisory in self.advisories]
+        return f"Report({self.run_id!r}, verdict={self.verdict!r}, steps={self.steps}, advisories={codes})"
+
+    def _repr_html_(self) -> str:
+        # Looked up late: records sit below the outputs, and only notebooks call this.
+        from importlib import import_module
+
+        return str(import_module("lightning_gpu_doctor._outputs.page").render_embedded(self))

@@ -1,0 +1,168 @@
+"""Totals over a stretch of consecutive steps. Two windows add up to a window."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+T = TypeVar("T")
+
+
+class Totals(Struct, omit_defaults=True):
+    """Adds up field by field, except that `first_*`, `last_*` and `peak*` keep what they name.
+
+    Only the recorder changes one, and only until it hands it out.
+    """
+
+
+class Gauge(Totals):
+    total: float = 0.0
+    count: int = 0
+    peak: float = 0.0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    def read(self, value: float) -> None:
+        self.total += value
+        self.count += 1
+        self.peak = max(self.peak, value)
+
+
+class LineTime(Totals, array_like=True):
+    """Sampled time at one site, and the parts of it in which the thread was in each state."""
+
+    seconds: float = 0.0
+    samples: int = 0
+    interpreter_s: float = 0.0  # holding the GIL
+    brief_s: float = 0.0  # in a native call that ended within a fraction of a millisecond
+    blocked_s: float = 0.0  # asleep in a call
+
+
+class LoaderTotals(Totals):
+    # As the training thread saw it.
+    fetches: int = 0
+    wait_s: float = 0.0
+    hidden_s: float = 0.0  # the part of the wait in which the GPU still had work
+    passes: int = 0
+    opening_s: float = 0.0  # iter() and the wait for a pass's first batch
+    closing_s: float = 0.0  # the wait that ends in StopIteration
+    sampler_s: float = 0.0
+    ready: Gauge | None = None
+    # As whoever made the batches saw it.
+    loads: int = 0
+    load_s: float = 0.0  # wall time, collating included
+    cpu_s: float = 0.0
+    runqueue_s: float = 0.0
+    collate_s: float = 0.0
+    pool_cpu_s: float = 0.0  # spent by a worker's other threads
+    pack_s: float = 0.0
+    receive_s: float = 0.0
+    pin_s: float = 0.0
+    opening_load_s: float = 0.0  # the load of each pass's first batch
+    batch_bytes: int = 0
+    batch_parts: int = 0
+    padding: Gauge | None = None
+    lines: dict[str, LineTime] = {}
+
+    @property
+    def blocked_s(self) -> float:
+        return max(0.0, self.load_s - self.cpu_s - self.runqueue_s)
+
+
+class DeviceTotals(Totals):
+    """The steps that were timed with device events."""
+
+    host_s: dict[str, float] = {}
+    device_s: dict[str, float] = {}
+    queued_s: dict[str, float] = {}  # time in which the device is known to have had work
+    lag_s: dict[str, Gauge] = {}  # how far the device was behind at the phase's end
+
+
+class CpuTotals(Totals):
+    seconds: float = 0.0
+    process_s: float = 0.0
+    thread_s: float = 0.0
+    runqueue_s: float = 0.0
+    machine_s: float = 0.0  # all processes, on the cores that this one may use
+    throttled_s: float = 0.0
+
+
+class ShapeTotals(Totals):
+    new_steps: int = 0
+    # Each shape that came back gives a pair: its compute time when new, and when seen before.
+    pairs: int = 0
+    slower_pairs: int = 0
+    new_s: float = 0.0
+    repeat_s: float = 0.0
+
+
+class Window(Totals):
+    first_step: int = 0
+    first_s: float = 0.0  # since the doctor started
+    last_axis_step: int = 0
+    steps: int = 0
+    wall_s: float = 0.0
+    host_s: dict[str, float] = {}
+    spans_s: dict[str, float] = {}  # callbacks and loggers, by name
+    regions_s: dict[str, float] = {}
+    updates: int = 0  # steps in which an optimizer ran
+    backward_calls: int = 0
+    optimizer_calls: int = 0
+    reductions: int = 0  # steps in which gradients were exchanged
+    validations: int = 0
+    checkpoints: int = 0
+    graph_nodes: int = 0
+    samples: int = 0
+    elements: int = 0  # of each batch's largest tensor
+    positions: int = 0  # tokens or frames: its batch size times its length
+    gc_s: float = 0.0
+    manual_gc_s: float = 0.0
+    compiles: int = 0
+    compile_s: float = 0.0
+    allocator_retries: int = 0
+    shapes: ShapeTotals | None = None
+    loaders: dict[str, LoaderTotals] = {}
+    lines: dict[str, dict[str, LineTime]] = {}  # by phase, then by site
+    sampled_s: dict[str, float] = {}  # by phase, with the sites that were dropped for space
+    gauges: dict[str, Gauge] = {}
+    cpu: CpuTotals | None = None
+    device: DeviceTotals | None = None
+
+    def mean(self, gauge: str) -> float | None:
+        found = self.gauges.get(gauge)
+        return found.mean if found else None
+
+
+def add(earlier: T, later: T) -> T:
+    """The sum of two totals, or of two dicts of them. It may share parts with either."""
+    a: Any = earlier
+    b: Any = later
+    if a is None or b is None:
+        return later if a is None else earlier
+    result: Any
+    if isinstance(a, dict):
+        result = dict(a)
+        for key, value in b.items():
+            result[key] = add(result[key], value) if key in result else value
+    elif isinstance(a, Totals):
+        result = type(a)(*[_add_field(f, getattr(a, f), getattr(b, f)) for f in a.__struct_fields__])
+    else:
+        result = a + b
+    return result  # type: ignore[no-any-return]
+
+
+def _add_field(name: str, earlier: Any, later: Any) -> Any:
+    if name.startswith(("first_", "last_", "peak")):
+        return {"f": earlier, "l": later, "p": max(earlier, later)}[name[0]]
+    return earlier + later if isinstance(earlier, (int, float)) else add(earlier, later)
+
+
+def total(windows: Iterable[Window]) -> Window:
+    result = None
+    for window in windows:
+        result = add(result, window)
+    return result or Window()
