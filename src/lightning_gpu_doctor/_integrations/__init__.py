@@ -1,0 +1,1 @@
+"""Framework events become phase marks here."""

@@ -1,0 +1,1 @@
+"""The life cycle of one watched run: threads, failure guard and delivery."""

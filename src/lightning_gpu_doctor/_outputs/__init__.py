@@ -1,0 +1,1 @@
+"""Renderers and writers of reports."""

@@ -1,0 +1,1 @@
+"""Each probe measures one source and knows nothing of frameworks or rules."""

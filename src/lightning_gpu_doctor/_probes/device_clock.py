@@ -1,0 +1,110 @@
+"""Places the host's marks on the device's timeline, without ever waiting for the device."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from .._records.names import OTHER
+from .timeline import Mark, Step
+
+# The two clocks drift apart by tens of parts in a million. Letting the lag leak faster than that
+# makes it touch zero, and so find its anchor again, whenever the device catches up.
+_LEAK = 2e-4
+_MOST_PENDING_STEPS = 256
+# Glue between two phases that is shorter than this gets no event of its own.
+_GLUE_S = 5e-5
+
+
+class Events(Protocol):
+    """A device's timed events. None of these calls may wait."""
+
+    def capturing(self) -> bool: ...
+    def record(self, event: Any | None) -> Any: ...
+    def done(self, event: Any) -> bool: ...
+    def seconds_between(self, start: Any, end: Any) -> float: ...
+
+
+class DeviceClock:
+    """Runs on the training thread only: touching events from another would break graph capture."""
+
+    def __init__(self, events: Events, now: Callable[[], float] = time.perf_counter) -> None:
+        self.recording = True
+        self._events = events
+        self._now = now
+        self._pool: list[Any] = []
+        self._pending: deque[Step] = deque()
+        self._latest: Mark | None = None  # the last mark that got an event
+        self._anchor: Mark | None = None  # the last mark that was resolved
+        self._unfinished_at_s: dict[int, float] = {}
+
+    def on_mark(self, previous: Mark, mark: Mark) -> None:
+        same_owner = mark.owner is previous.owner
+        same_phase = mark.phase is previous.phase and mark.within is previous.within
+        if (same_phase and not same_owner) or not self.recording or self._events.capturing():
+            return  # only a step's end keeps both its phase and its owner
+        latest = self._latest
+        if latest is not None and latest.phase is OTHER and mark.host_s - latest.host_s < _GLUE_S:
+            mark.event = latest.event
+        else:
+            mark.event = self._events.record(self._pool.pop() if self._pool else None)
+        self._latest = mark
+
+    def exchange(self, step: Step) -> list[Step]:
+        """Take a step that the host has finished, and return those that the device has too."""
+        self._pending.append(step)
+        return self.finished_steps()
+
+    def finished_steps(self) -> list[Step]:
+        finished: list[Step] = []
+        pending = self._pending
+        if self._events.capturing():
+            return finished
+        while pending:
+            timed = [mark for mark in pending[0].marks if mark.event is not None]
+            asked_s = self._now()
+            # With side streams the last event can finish before an earlier one, so each is asked.
+            waiting = next((mark for mark in reversed(timed) if not self._events.done(mark.event)), None)
+            if waiting is None:
+                self._resolve(timed)
+            elif len(pending) <= _MOST_PENDING_STEPS:
+                self._unfinished_at_s[id(waiting)] = asked_s
+                break
+            self._unfinished_at_s.clear()
+            finished.append(pending.popleft())
+        return finished
+
+    def abandon(self) -> list[Step]:
+        """The steps that the device has not finished. They keep their host times."""
+        steps = list(self._pending)
+        self._pending.clear()
+        return steps
+
+    def _resolve(self, timed: list[Mark]) -> None:
+        if not timed:
+            return
+        anchor = self._anchor
+        if anchor is not timed[0]:  # the first step, or the first after a pause in recording
+            anchor = timed[0]
+            anchor.device_s = anchor.host_s
+        offsets_s, previous = [0.0], anchor
+        for mark in timed[1:]:
+            same = mark.event is previous.event
+            offsets_s.append(offsets_s[-1] + (0.0 if same else max(0.0, self._between(previous, mark))))
+            previous = mark
+        # Events give only distances. The device can't reach a mark before the host made it, nor
+        # before we last saw it unfinished, and the earliest start that allows both is the anchor.
+        start_s = max(
+            anchor.device_s - _LEAK * offsets_s[-1],
+            *(self._unfinished_at_s.get(id(m), m.host_s) - o for m, o in zip(timed, offsets_s, strict=True)),
+        )
+        last = timed[-1]
+        self._pool += {id(m.event): m.event for m in timed if m.event is not last.event}.values()
+        for mark, offset_s in zip(timed, offsets_s, strict=True):
+            mark.device_s = start_s + offset_s
+        self._anchor = last
+
+    def _between(self, start: Mark, end: Mark) -> float:
+        return self._events.seconds_between(start.event, end.event)

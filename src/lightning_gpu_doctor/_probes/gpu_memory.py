@@ -1,0 +1,65 @@
+"""Follows torch's GPU allocator. It only reads the statistics, which belong to the user."""
+
+from __future__ import annotations
+
+import time
+
+from .._records import names
+from .._records.measurements import GpuMemory, MemoryMark
+from . import cuda
+from .notes import Counts, Readings
+from .timeline import Timeline
+
+_LEAST_GAP_S = 0.02
+_RESTING_GAP_S = 0.25
+_LARGEST_KEPT = 3
+
+
+class GpuMemoryProbe:
+    def __init__(self, timeline: Timeline, index: int, total_bytes: int) -> None:
+        self._timeline = timeline
+        self._index = index
+        self._total_bytes = total_bytes
+        self._peak = MemoryMark(0, 0)
+        self._previous = MemoryMark(0, 0)
+        self._largest: list[MemoryMark] = []
+        self._fragmented_bytes = 0
+        self._retries: int | None = None
+        self._working_due_s = self._resting_due_s = 0.0
+
+    def before_backward(self) -> None:
+        """Activations are at their largest now."""
+        now_s = time.perf_counter()
+        if now_s < self._working_due_s or (stats := cuda.allocator(self._index)) is None:
+            return
+        self._working_due_s = now_s + _LEAST_GAP_S
+        timeline = self._timeline
+        shapes = ", ".join(str(list(shape)) for shape in timeline.step.shapes[:4])
+        mark = MemoryMark(timeline.steps, stats.allocated_bytes, shapes)
+        # A new peak was set in this forward or in the backward before it: by the larger batch.
+        self._note_peak(stats, max(mark, self._previous, key=lambda m: m.allocated_bytes))
+        self._previous = mark
+        self._largest = sorted([*self._largest, mark], key=lambda m: -m.allocated_bytes)[:_LARGEST_KEPT]
+        timeline.note(Readings({names.WORKING_BYTES: stats.allocated_bytes}))
+
+    def after_step(self, final: bool = False) -> None:
+        now_s = time.perf_counter()
+        if (now_s < self._resting_due_s and not final) or (stats := cuda.allocator(self._index)) is None:
+            return
+        self._resting_due_s = now_s + _RESTING_GAP_S
+        self._note_peak(stats, self._previous)
+        self._fragmented_bytes = stats.fragmented_bytes
+        values = {names.RESTING_BYTES: stats.allocated_bytes, names.RESERVED_BYTES: stats.reserved_bytes}
+        self._timeline.note(Readings(dict(values)))
+        if self._retries is not None and stats.retries > self._retries:
+            self._timeline.note(Counts({"allocator_retries": stats.retries - self._retries}))
+        self._retries = stats.retries
+
+    def _note_peak(self, stats: cuda.Allocator, during: MemoryMark) -> None:
+        if stats.peak_bytes > self._peak.allocated_bytes:
+            self._peak = MemoryMark(during.step, stats.peak_bytes, during.shapes)
+
+    def record(self) -> GpuMemory | None:
+        if not self._peak.allocated_bytes:
+            return None
+        return GpuMemory(self._total_bytes, self._peak, self._largest, self._fragmented_bytes)

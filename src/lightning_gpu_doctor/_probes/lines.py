@@ -1,0 +1,80 @@
+"""Adds stack samples up by site, in bounded memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from .._records.measurements import Site
+from .._records.names import FETCH
+from .._records.window import LineTime, Window, add
+from .stacks import Sample
+from .timeline import Mark, Visit
+
+_MOST_SITES = 600
+_KEPT_A_PHASE = 16
+_KEPT_A_LOADER = 8
+
+
+class SiteTable:
+    """Windows refer to sites by a short key."""
+
+    def __init__(self) -> None:
+        self._keys: dict[Site, str] = {}
+        self._numbers = itertools.count()
+
+    def add(self, lines: dict[str, LineTime], site: Site, time: LineTime) -> None:
+        key = self._keys.get(site)
+        if key is None:
+            key = self._keys[site] = str(next(self._numbers))
+        lines[key] = add(lines[key], time) if key in lines else time
+
+    def sites(self) -> dict[str, Site]:
+        return {key: site for site, key in self._keys.items()}
+
+    def forget_rare(self, windows: Iterable[Window]) -> None:
+        if len(self._keys) <= _MOST_SITES:
+            return
+        seconds: dict[str, float] = {}
+        for window in windows:
+            for lines in (*window.lines.values(), *(totals.lines for totals in window.loaders.values())):
+                for key, time in lines.items():
+                    seconds[key] = seconds.get(key, 0.0) + time.seconds
+        kept = set(sorted(seconds, key=lambda key: -seconds[key])[: _MOST_SITES // 2])
+        self._keys = {site: key for site, key in self._keys.items() if key in kept}
+
+
+def _costliest(lines: dict[str, LineTime], most: int) -> dict[str, LineTime]:
+    return lines if len(lines) <= most else dict(sorted(lines.items(), key=lambda e: -e[1].seconds)[:most])
+
+
+def trimmed(window: Window) -> Window:
+    return replace(
+        window,
+        lines={phase: _costliest(lines, _KEPT_A_PHASE) for phase, lines in window.lines.items()},
+        loaders={n: replace(t, lines=_costliest(t.lines, _KEPT_A_LOADER)) for n, t in window.loaders.items()},
+        regions_s=dict(sorted(window.regions_s.items(), key=lambda entry: -entry[1])[:32]),
+    )
+
+
+class Sampled(Struct, gc=False):
+    """A sample of the training thread. Its context is the mark that was open."""
+
+    sample: Sample
+    sites: SiteTable
+
+    def add_to(self, window: Window) -> None:
+        site, time, mark = self.sample
+        assert isinstance(mark, Mark)
+        if mark.phase == FETCH and isinstance(mark.owner, Visit) and mark.owner.loader:
+            opened = mark.owner.loader
+            if opened.settings.num_workers == 0:
+                self.sites.add(opened.book.totals(mark.owner, window).lines, site, time)
+        # Time in a callback is counted exactly, so its samples only say where in the callback.
+        group = mark.owner if isinstance(mark.owner, str) else mark.final_phase()
+        if group in window.lines or len(window.lines) < 20:
+            window.sampled_s[group] = window.sampled_s.get(group, 0.0) + time.seconds
+            self.sites.add(window.lines.setdefault(group, {}), site, time)

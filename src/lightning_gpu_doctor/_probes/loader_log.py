@@ -1,0 +1,253 @@
+"""What is known of each of the run's DataLoaders, across epochs and generations of workers."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import statistics
+import types
+import weakref
+from collections import deque
+from typing import Any
+
+import psutil
+from msgspec import Struct
+from msgspec.structs import replace
+from torch.utils.data import IterableDataset
+
+from .._records.measurements import Load, Loader, WorkerTotals
+from .._records.names import TRAIN
+from .._records.window import LoaderTotals, Window
+from .lines import SiteTable
+from .loading import BatchCost
+from .notes import read_into
+from .timeline import Visit
+
+_MOST_LOADERS_A_ROLE = 4
+_RECENT_LOADS = 256
+
+
+def _unpicklable_part(loader: Any) -> str | None:
+    """Found by name, because pickling a dataset to find out could copy gigabytes."""
+    dataset = loader.dataset
+    parts = {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn, "dataset": dataset}
+    parts |= {f"dataset.{name}": value for name, value in getattr(dataset, "__dict__", {}).items()}
+    for label, part in parts.items():
+        steps = getattr(part, "__dict__", {}).get("transforms")
+        for piece in [part, *(steps if isinstance(steps, list) else [])]:
+            piece = getattr(piece, "__dict__", {}).get("lambd", piece)
+            piece = piece.func if type(piece).__name__ == "partial" else piece
+            name = (piece if isinstance(piece, types.FunctionType) else type(piece)).__qualname__
+            if "<lambda>" in name or "<locals>" in name:
+                return label
+    return None
+
+
+def describe(loader: Any) -> Loader:
+    context = loader.multiprocessing_context or multiprocessing
+    start_method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    iterable = isinstance(loader.dataset, IterableDataset)
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    batch_size = loader.batch_size or getattr(sampler, "batch_size", None)
+    while type(sampler).__name__.startswith("BatchSampler"):  # torch's, or Accelerate's around it
+        sampler = getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)
+    dataset = type(loader.dataset).__name__
+    return Loader(
+        name="",
+        dataset=dataset,
+        num_workers=int(loader.num_workers),
+        batch_size=batch_size if isinstance(batch_size, int) else None,
+        prefetch_factor=int(loader.prefetch_factor or 2),
+        persistent_workers=bool(loader.persistent_workers),
+        pin_memory=bool(loader.pin_memory),
+        in_order=bool(getattr(loader, "in_order", True)),
+        iterable=iterable,
+        sampler=type(sampler).__name__,
+        start_method=start_method,
+        unpicklable=None if start_method == "fork" else _unpicklable_part(loader),
+        distribution="sharded-after-loading" if dataset == "IterableDatasetShard" else None,
+    )
+
+
+class Pass:
+    """The loader behind a visit. It gets its log once the visit's role is known."""
+
+    def __init__(self, loader: Any, book: LoaderBook) -> None:
+        self.settings = describe(loader)
+        self.loader = weakref.ref(loader)
+        self.book = book
+        self.log: LoaderLog | None = None
+        self.fetched = 0
+        self.first_samples_s: list[float] = []
+
+
+class LoaderLog:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.settings = Loader(name)
+        self.loader: Any = lambda: None
+        self.visit: Any = lambda: None
+        self.length: int | None = None
+        self.pids: dict[int, int] = {}
+        self.memory_bytes: dict[int, int] = {}
+        self.threads: int | None = None
+        self._cores: set[int] = set()
+        self._workers: dict[int, list[float]] = {}
+        self._recent: deque[Load] = deque(maxlen=_RECENT_LOADS)
+        self._slowest: tuple[float, int] | None = None
+        self._first_samples_s: deque[float] = deque(maxlen=16)
+        self._usual_samples_s: deque[tuple[float, float]] = deque(maxlen=32)
+
+    def add(self, cost: BatchCost, opened: Pass, steady: bool) -> None:
+        if cost.process:
+            self.pids[cost.worker] = cost.process[0]
+            self._cores.update(cost.process[1])
+        if cost.sample_s and cost.opens_pass:
+            opened.first_samples_s.append(cost.sample_s[0])
+            if len(opened.first_samples_s) == self.settings.num_workers:
+                self._first_samples_s.append(min(opened.first_samples_s))
+        elif cost.sample_s:
+            self._usual_samples_s.append(cost.sample_s[1:])
+        if not steady:
+            return
+        blocked_s = max(0.0, cost.seconds - cost.cpu_s - cost.runqueue_s)
+        sums = self._workers.setdefault(cost.worker, [0.0] * 4)
+        for column, amount in enumerate((1, cost.cpu_s, cost.runqueue_s, blocked_s)):
+            sums[column] += amount
+        self._recent.append(Load(round(cost.start_s, 5), round(cost.seconds, 5), round(blocked_s, 5)))
+        if cost.slowest and not cost.opens_pass and (self._slowest is None or cost.slowest > self._slowest):
+            self._slowest = cost.slowest
+
+    def record(self) -> Loader:
+        workers = []
+        for worker in range(self.settings.num_workers):
+            batches, *seconds = self._workers.get(worker, [0.0] * 4)
+            cpu_s, queued_s, blocked_s = (round(value, 4) for value in seconds)
+            workers.append(
+                WorkerTotals(int(batches), cpu_s, queued_s, blocked_s, self.memory_bytes.get(worker))
+            )
+        return replace(
+            self.settings,
+            name=self.name,
+            length=self.length,
+            worker_cores=len(self._cores) or None,
+            worker_threads=self.threads,
+            workers=workers,
+            recent=sorted(self._recent.copy(), key=lambda load: load.start_s),
+            slowest_sample=str(self._slowest[1]) if self._slowest else None,
+            unqueued_share=self._unqueued_share(),
+        )
+
+    def _unqueued_share(self) -> float | None:
+        """A pass's very first read meets no queue. That tells only where reads are otherwise even."""
+        if not self._first_samples_s or not self._usual_samples_s:
+            return None
+        quick_s, usual_s = (
+            statistics.median(column) for column in zip(*self._usual_samples_s.copy(), strict=True)
+        )
+        return statistics.median(self._first_samples_s.copy()) / usual_s if quick_s > 0.7 * usual_s else None
+
+
+class LoaderBook:
+    """Gives a loader the same name in every epoch, even when the script builds it anew."""
+
+    def __init__(self, sites: SiteTable) -> None:
+        self.sites = sites
+        self.logs: list[LoaderLog] = []
+        self._turn = 0
+
+    def log_of(self, visit: Visit) -> LoaderLog:
+        opened: Pass = visit.loader
+        if opened.log is None:
+            opened.log = log = self._match(opened, visit.role or TRAIN)
+            log.settings, log.loader, log.visit = opened.settings, opened.loader, weakref.ref(visit)
+        return opened.log
+
+    def _match(self, opened: Pass, role: str) -> LoaderLog:
+        same_role = [log for log in self.logs if log.name.startswith(role)]
+        for log in same_role:
+            if log.loader() is opened.loader() is not None:
+                return log
+        for log in same_role:
+            in_use = log.visit() is not None and not log.visit().exhausted and log.loader() is not None
+            if log.settings == opened.settings and not in_use:
+                return log
+        if len(same_role) >= _MOST_LOADERS_A_ROLE:
+            return same_role[-1]
+        self.logs.append(LoaderLog(f"{role}[{len(same_role)}]" if same_role else role))
+        return self.logs[-1]
+
+    def totals(self, visit: Visit, window: Window) -> LoaderTotals:
+        name = self.log_of(visit).name
+        totals = window.loaders.get(name)
+        if totals is None:
+            totals = window.loaders[name] = LoaderTotals()
+        return totals
+
+    def poll_one_worker(self) -> float | None:
+        """Read the next worker's memory, which is slow. Returns the training workers' total."""
+        workers = [(log, *entry) for log in self.logs for entry in list(log.pids.items())]
+        if not workers:
+            return None
+        self._turn += 1
+        log, worker, pid = workers[self._turn % len(workers)]
+        with contextlib.suppress(psutil.Error, OSError, AttributeError):
+            process = psutil.Process(pid)
+            if private_bytes := process.memory_full_info().uss:
+                log.memory_bytes[worker] = private_bytes
+                log.threads = max(log.threads or 0, process.num_threads())
+        known = [log for log in self.logs if log.name.startswith(TRAIN) and log.memory_bytes]
+        sums = [statistics.fmean(log.memory_bytes.values()) * log.settings.num_workers for log in known]
+        return sum(sums) if sums else None
+
+
+class Fetch(Struct, gc=False):
+    """One call of `iter` or `next` on a loader."""
+
+    visit: Visit
+    kind: str  # "iter", "first", "next" or "end"
+    seconds: float
+    sampler_s: float
+    ready: int | None
+
+    def add_to(self, window: Window) -> None:
+        opened: Pass = self.visit.loader
+        totals = opened.book.totals(self.visit, window)
+        totals.sampler_s += self.sampler_s
+        if self.kind == "end":
+            totals.closing_s += self.seconds
+            opened.book.log_of(self.visit).length = opened.fetched
+            return
+        if self.kind != "next":
+            totals.opening_s += self.seconds
+        totals.passes += self.kind == "first"
+        totals.fetches += self.kind != "iter"
+        if self.ready is not None:
+            read_into(totals, "ready", self.ready)
+
+
+class Loaded(Struct, gc=False):
+    visit: Visit
+    cost: BatchCost
+
+    def add_to(self, window: Window) -> None:
+        cost, book = self.cost, self.visit.loader.book
+        book.log_of(self.visit).add(cost, self.visit.loader, steady=window.first_step > 0)
+        totals = book.totals(self.visit, window)
+        totals.loads += 1
+        totals.load_s += cost.seconds
+        totals.cpu_s += cost.cpu_s
+        totals.runqueue_s += cost.runqueue_s
+        totals.collate_s += cost.collate_s
+        totals.pool_cpu_s += cost.pool_cpu_s
+        totals.pack_s += cost.pack_s
+        totals.receive_s += cost.receive_s
+        totals.pin_s += cost.pin_s
+        totals.batch_bytes += cost.batch_bytes
+        totals.batch_parts += cost.parts
+        if cost.opens_pass and cost.worker == 0:
+            totals.opening_load_s += cost.seconds
+        if cost.padding is not None:
+            read_into(totals, "padding", cost.padding)
+        for sample in cost.stacks:
+            book.sites.add(totals.lines, sample.site, sample.time)

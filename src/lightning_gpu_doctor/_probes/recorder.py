@@ -1,0 +1,231 @@
+"""Folds finished steps into a bounded list of windows. It runs off the training thread."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable
+
+from .._records.names import CHECKPOINT, COMMUNICATION, COMPUTE_PHASES, FETCH, VALIDATION
+from .._records.window import DeviceTotals, ShapeTotals, Window, add, total
+from .lines import SiteTable, trimmed
+from .notes import add_named, gauge
+from .timeline import Mark, Step, Visit
+
+DROPPED = "dropped"  # a mark with this phase is outside the run
+_MOST_WINDOWS = 64
+_FIRST_WINDOW_S = 0.2
+_STEPS_TO_JUDGE_STARTUP = 8
+_MOST_STARTUP_STEPS = 3
+_MOST_SHAPES = 4096
+
+
+class Recorder:
+    def __init__(self, sites: SiteTable, started_s: float, on_window: Callable[[Window], None]) -> None:
+        self.steps = 0
+        self.recent_exchanges_s: deque[tuple[float, float]] = deque(maxlen=256)
+        self._sites = sites
+        self._started_s = started_s
+        self._on_window = on_window  # gets each finest stretch, for the curves
+        self._early: list[Window] = []  # one a step, until it is clear where start-up ends
+        self._startup: Window | None = None
+        self._windows: list[Window] = []
+        self._open: Window | None = None
+        self._window_s = _FIRST_WINDOW_S
+        self._between_steps: set[str] = set()
+        self._work_s = self._wait_s = 0.0
+        self._first_times_s: dict[int, float | None] = {}
+        self._last_shapes: tuple[object, int, int, int] = (None, 0, 0, 0)
+        self._largest: tuple[int, ...] = ()
+        self._length_axis = 0
+
+    def add(self, step: Step) -> None:
+        window = self._open
+        if window is None:
+            first_s = step.marks[0].host_s - self._started_s
+            window = self._open = Window(first_step=self.steps, first_s=first_s)
+        seconds = self._add_marks(step.marks, window)
+        if step.marks[0].device_s >= 0 and step.marks[-1].device_s >= 0:
+            self._add_device_times(step.marks, window)
+        for note in step.notes:
+            note.add_to(window)
+        self._add_counts(step, seconds, window)
+        if step.count:
+            self._add_shapes(step, sum([seconds.get(phase, 0.0) for phase in COMPUTE_PHASES]), window)
+            self.steps += step.count
+            if self._startup is None or window.wall_s >= min(
+                self._window_s, max(1.0, window.first_s / 200), 30
+            ):
+                self._close(window)
+
+    def snapshot(self) -> tuple[Window, list[Window]]:
+        """Start-up, and the windows after it."""
+        startup, windows = (self._startup, list(self._windows)) if self._startup else self._split_early()
+        if self._open is not None:
+            latest = trimmed(copy.deepcopy(self._open))
+            if windows and (not latest.steps or windows[-1].wall_s < self._window_s):
+                latest.last_axis_step = latest.last_axis_step or windows[-1].last_axis_step
+                windows[-1] = add(windows[-1], latest)
+            elif latest.steps:
+                windows.append(latest)
+        return startup, windows
+
+    def flush(self) -> None:
+        """Hand over what the curves have not had yet."""
+        if self._startup is None:
+            self._end_startup()
+        if self._open is not None and self._open.steps:
+            self._close(self._open)
+
+    def _add_marks(self, marks: list[Mark], window: Window) -> dict[str, float]:
+        seconds: dict[str, float] = {}
+        mark = marks[0]
+        for following in marks[1:]:
+            spent_s = following.host_s - mark.host_s
+            phase = mark.phase if mark.within is None or mark.phase is DROPPED else mark.final_phase()
+            seconds[phase] = seconds.get(phase, 0.0) + spent_s
+            owner = mark.owner
+            if isinstance(owner, Visit):
+                if owner.loader is not None:
+                    owner.loader.book.totals(owner, window).wait_s += spent_s
+            elif owner is not None and phase is not VALIDATION:
+                add_named(window.spans_s, owner, spent_s)
+            mark = following
+        seconds.pop(DROPPED, None)
+        host_s = window.host_s
+        for phase, spent_s in seconds.items():
+            host_s[phase] = host_s.get(phase, 0.0) + spent_s
+            window.wall_s += spent_s
+        return seconds
+
+    def _add_device_times(self, marks: list[Mark], window: Window) -> None:
+        device = window.device = window.device or DeviceTotals()
+        timed = [index for index, mark in enumerate(marks) if mark.device_s >= 0]
+        for first, last in itertools.pairwise(timed):
+            start, end = marks[first], marks[last]
+            if start.phase is DROPPED:
+                continue
+            phase, host_s, device_s = (
+                start.final_phase(),
+                end.host_s - start.host_s,
+                end.device_s - start.device_s,
+            )
+            lag_s = end.device_s - end.host_s
+            device.host_s[phase] = device.host_s.get(phase, 0.0) + host_s
+            device.device_s[phase] = device.device_s.get(phase, 0.0) + device_s
+            # Once the host has queued all of a phase, the device is busy until it reaches the end.
+            device.queued_s[phase] = device.queued_s.get(phase, 0.0) + min(device_s, lag_s)
+            gauge(device.lag_s, phase).read(lag_s)
+            if start.phase == FETCH and host_s > device_s:
+                for mark, following in zip(marks[first:last], marks[first + 1 : last + 1], strict=True):
+                    if isinstance(mark.owner, Visit) and mark.owner.loader is not None:
+                        hidden_s = (following.host_s - mark.host_s) * (1 - device_s / host_s)
+                        mark.owner.loader.book.totals(mark.owner, window).hidden_s += hidden_s
+
+    def _add_counts(self, step: Step, seconds: dict[str, float], window: Window) -> None:
+        window.backward_calls += step.backward_calls
+        window.optimizer_calls += step.optimizer_calls
+        window.graph_nodes += step.graph_nodes
+        if VALIDATION in seconds or CHECKPOINT in seconds:
+            # One validation can span several stretches without a batch, and counts once.
+            started = {VALIDATION, CHECKPOINT}.intersection(seconds) - self._between_steps
+            window.validations += VALIDATION in started
+            window.checkpoints += CHECKPOINT in started
+            self._between_steps |= started
+        if COMMUNICATION in seconds or self._wait_s or self.recent_exchanges_s:
+            self._add_exchange(step, seconds)
+        if step.count:
+            self._between_steps.clear()
+            window.steps += step.count
+            window.updates += step.optimizer_calls > 0
+            window.reductions += step.reduced
+            window.last_axis_step = step.axis_step
+
+    def _add_exchange(self, step: Step, seconds: dict[str, float]) -> None:
+        timed = [mark for mark in step.marks if mark.device_s >= 0]
+        if len(timed) > 1:  # on a GPU the host only queues an exchange, and the device waits for it
+            seconds = {}
+            for start, end in itertools.pairwise(timed):
+                phase = start.final_phase()
+                seconds[phase] = seconds.get(phase, 0.0) + end.device_s - start.device_s
+        apart = (COMMUNICATION, VALIDATION, CHECKPOINT, DROPPED)
+        self._wait_s += seconds.get(COMMUNICATION, 0.0)
+        self._work_s += sum(spent_s for phase, spent_s in seconds.items() if phase not in apart)
+        if step.reduced or step.optimizer_calls:
+            if self.steps >= _MOST_STARTUP_STEPS:
+                self.recent_exchanges_s.append((round(self._work_s, 6), round(self._wait_s, 6)))
+            self._work_s = self._wait_s = 0.0
+
+    def _add_shapes(self, step: Step, compute_s: float, window: Window) -> None:
+        shapes = step.shapes
+        if not shapes:
+            return
+        if shapes != self._last_shapes[0]:
+            largest = max(shapes, key=math.prod) or (1,)
+            samples = next((shape[0] for shape in shapes if shape), 1)
+            self._last_shapes = (shapes, samples, math.prod(largest), self._positions(largest))
+        _, samples, elements, positions = self._last_shapes
+        window.samples += samples * step.count
+        window.elements += elements * step.count
+        window.positions += positions * step.count
+        key, times = hash(shapes), self._first_times_s
+        if key not in times:
+            if len(times) >= _MOST_SHAPES:
+                return
+            times[key] = compute_s if self.steps else None
+            window.shapes = window.shapes or ShapeTotals()
+            window.shapes.new_steps += 1
+        elif (new_s := times[key]) is not None:
+            times[key] = None
+            window.shapes = add(window.shapes, ShapeTotals(0, 1, new_s > 1.3 * compute_s, new_s, compute_s))
+
+    def _positions(self, shape: tuple[int, ...]) -> int:
+        """Batch size times length, where the length is the axis that changes between batches."""
+        changed = [
+            axis for axis, (a, b) in enumerate(zip(shape, self._largest, strict=False)) if axis and a != b
+        ]
+        self._largest, self._length_axis = shape, changed[0] if changed else self._length_axis
+        return shape[0] * shape[self._length_axis] if 0 < self._length_axis < len(shape) else 0
+
+    def _close(self, window: Window) -> None:
+        self._open = None
+        if self._startup is not None:
+            self._keep(window)
+            return
+        self._early.append(trimmed(window))
+        if len(self._early) >= _STEPS_TO_JUDGE_STARTUP or sum(w.wall_s for w in self._early[1:]) > 60:
+            self._end_startup()
+
+    def _end_startup(self) -> None:
+        self._startup, steady = self._split_early()
+        for window in steady:
+            self._keep(window)
+
+    def _keep(self, window: Window) -> None:
+        self._on_window(window)
+        windows = self._windows
+        if windows and windows[-1].wall_s < self._window_s:
+            window = add(windows.pop(), window)
+        windows.append(trimmed(window))
+        if len(windows) > _MOST_WINDOWS:
+            # One merge at a time keeps each turn short. The shortest pair goes, so spans stay even.
+            index = min(range(len(windows) - 2), key=lambda i: windows[i].wall_s + windows[i + 1].wall_s)
+            windows[index : index + 2] = [trimmed(add(windows[index], windows[index + 1]))]
+            self._window_s = max(self._window_s, windows[index].wall_s / 2)
+        self._sites.forget_rare(windows)
+
+    def _split_early(self) -> tuple[Window, list[Window]]:
+        """The first step is start-up. So are up to two more that compute far longer than the rest."""
+        early = self._early
+        compute_s = [sum(w.host_s.get(phase, 0.0) for phase in COMPUTE_PHASES) for w in early]
+        count = 1
+        if len(early) > _MOST_STARTUP_STEPS + 1:
+            usual_s = statistics.median(compute_s[_MOST_STARTUP_STEPS:])
+            slow = [i for i in range(1, _MOST_STARTUP_STEPS) if compute_s[i] > 3 * usual_s + 0.005]
+            count = max(slow, default=0) + 1
+            if any(t.passes for w in early[1 : count + 1] for t in w.loaders.values()):
+                count = 1  # that would be a whole epoch
+        return total(early[:count]), early[count:]

@@ -1,0 +1,92 @@
+"""How the run is set up: versions, precision, optimizer and debugging aids."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import re
+import sys
+from collections import deque
+from typing import Any
+
+import torch
+
+_PACKAGES = ("torch", "lightning", "pytorch_lightning", "accelerate", "transformers", "numpy")
+# Only these are read, so that no secret in the environment can reach a report.
+_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "CUDA_LAUNCH_BLOCKING",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_ALLOC_CONF",
+)
+_PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+_HEAVY_NODE = re.compile(r"(?i)mm|conv|linear|attention|rnn")
+_MOST_NODES = 300
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            found[name] = str(version)
+    if torch.version.cuda:
+        found["cuda"] = str(torch.version.cuda)
+    return found
+
+
+def variables() -> dict[str, str]:
+    return {name: os.environ[name][:80] for name in _VARIABLES if name in os.environ}
+
+
+def debug_modes() -> set[str]:
+    """Call it on the training thread: the profiler's state is each thread's own."""
+    modes = {
+        "anomaly": torch.is_anomaly_enabled(),
+        "launch-blocking": os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
+        "profiler": torch.autograd._profiler_enabled(),
+    }
+    return {name for name, on in modes.items() if on}
+
+
+def precision_of_graph(loss: Any) -> str | None:
+    """The narrowest type that a matrix product behind this loss was computed in."""
+    found: set[str | None] = set()
+    seen, queue = set(), deque([loss.grad_fn])
+    while queue and len(seen) < _MOST_NODES:
+        node = queue.popleft()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        queue.extend(following for following, _ in node.next_functions)
+        if _HEAVY_NODE.search(type(node).__name__):
+            with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # older torch doesn't tell
+                found.add(_PRECISIONS.get(node._input_metadata[0].dtype))
+    return next((name for name in _PRECISIONS.values() if name in found), None)
+
+
+def precision_named(setting: object) -> str | None:
+    """From a framework's setting, such as "bf16-mixed", 16 or "fp16"."""
+    text = str(setting).lower()
+    spellings = (("bf16", "bf16"), ("16", "fp16"), ("fp8", "fp8"), ("64", "fp64"), ("32", "fp32"))
+    return next((name for spelling, name in spellings if spelling in text), None)
+
+
+def uses_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    with contextlib.suppress(AttributeError, RuntimeError):
+        if matmul.fp32_precision == "tf32":  # once this setting is used, reading the older one raises
+            return True
+    with contextlib.suppress(RuntimeError):
+        return bool(matmul.allow_tf32)
+    return False
+
+
+def optimizer_mode(optimizer: Any) -> str | None:
+    """How the optimizer runs on a GPU, or None if it has no fused form to switch to."""
+    settings = optimizer.param_groups[0]
+    if "fused" not in settings:
+        return None
+    return "fused" if settings["fused"] else "loop" if settings.get("foreach") is False else "foreach"

@@ -1,0 +1,123 @@
+"""The training thread's phase marks. Everything here is on the hot path."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from .._records.names import CHECKPOINT, OTHER, VALIDATION
+
+# A long validation is handed over in parts, so that memory stays bounded.
+_MOST_MARKS = 1024
+_MOST_NOTES = 8192
+
+
+class Visit:
+    """One pass over a loader. In a plain loop its role is known only from what follows it."""
+
+    __slots__ = ("__weakref__", "exhausted", "fetches", "loader", "role")
+
+    def __init__(self, role: str | None = None) -> None:
+        self.role = role
+        self.loader: Any = None  # the loader probe's view of it, for a torch DataLoader
+        self.fetches = 0
+        self.exhausted = False
+
+
+class Mark(Struct, gc=False):
+    """The start of a stretch of time, which lasts until the next mark."""
+
+    phase: str
+    owner: str | Visit | None  # the callback, logger or loader that the time belongs to
+    within: Visit | None
+    host_s: float
+    event: Any = None
+    device_s: float = -1.0  # when the device got here, on the host's clock
+
+    def final_phase(self) -> str:
+        validating = self.within is not None and self.within.role == VALIDATION
+        return VALIDATION if validating and self.phase != CHECKPOINT else self.phase
+
+
+class Note(Protocol):
+    """Something that a probe saw during a step, which knows how to add itself to a window."""
+
+    def add_to(self, window: Any, /) -> None: ...
+
+
+class Step(Struct, gc=False):
+    """One training batch, and whatever happened since the one before."""
+
+    marks: list[Mark]
+    notes: list[Note] = []
+    count: int = 0  # 0 for a stretch without a batch
+    axis_step: int = 0
+    backward_calls: int = 0
+    optimizer_calls: int = 0
+    reduced: bool = False
+    graph_nodes: int = 0
+    shapes: tuple[tuple[int, ...], ...] = ()
+
+
+class Timeline:
+    """Keeps phases exclusive: entering one suspends the one around it."""
+
+    def __init__(self, on_step: Callable[[Step], None], now: Callable[[], float] = time.perf_counter) -> None:
+        self.on_mark: Callable[[Mark, Mark], None] | None = None
+        self.within: Visit | None = None
+        self.mark = Mark(OTHER, None, None, now())
+        self.step = Step([self.mark])
+        self.steps = 0
+        self._stack: list[tuple[str, str | Visit | None]] = [(OTHER, None)]
+        self._on_step = on_step
+        self._now = now
+
+    def enter(self, phase: str, owner: str | Visit | None = None) -> int:
+        """Start a phase. Pass the result to `leave`, which also ends any phase left open inside it."""
+        stack = self._stack
+        stack.append((phase, owner))
+        self._switch(phase, owner)
+        return len(stack) - 1
+
+    def leave(self, depth: int) -> None:
+        stack = self._stack
+        if depth < len(stack):
+            del stack[depth:]
+            self._switch(*stack[-1])
+
+    def set_within(self, visit: Visit | None) -> None:
+        self.within = visit
+        self._switch(*self._stack[-1])
+
+    def note(self, note: Note) -> None:
+        """Attach a note to the open step. Any thread may call this."""
+        notes = self.step.notes
+        if len(notes) < _MOST_NOTES:
+            notes.append(note)
+
+    def cut(self, count: int = 1, axis_step: int = 0) -> None:
+        """End the open step. Its last mark is also the first of the next."""
+        step, previous = self.step, self.mark
+        mark = Mark(previous.phase, previous.owner, self.within, self._now())
+        step.marks.append(mark)
+        step.count, step.axis_step = count, axis_step
+        self.steps += count
+        self.mark, self.step = mark, Step([mark])
+        if self.on_mark:
+            self.on_mark(previous, mark)
+        self._on_step(step)
+
+    def _switch(self, phase: str, owner: str | Visit | None) -> None:
+        previous = self.mark
+        if phase is previous.phase and owner is previous.owner and self.within is previous.within:
+            return
+        self.mark = mark = Mark(phase, owner, self.within, self._now())
+        marks = self.step.marks
+        marks.append(mark)
+        if self.on_mark:
+            self.on_mark(previous, mark)
+        if len(marks) > _MOST_MARKS:
+            self.cut(0)
