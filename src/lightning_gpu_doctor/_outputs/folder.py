@@ -1,0 +1,64 @@
+"""The folder that one run writes to, and that no other run does."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from pathlib import Path
+
+from .report_file import FILE_NAME, FOLDER_NAME
+
+_MARKER = ".run"
+
+
+class RunFolder:
+    """The first run takes `<log_dir>/gpu_doctor/`, any other a folder named by its id inside that."""
+
+    def __init__(self, log_dir: str | os.PathLike[str], run_id: str) -> None:
+        self._top = Path(os.path.expanduser(log_dir)).absolute() / FOLDER_NAME  # the script may chdir
+        self._run_id = run_id
+        self._token = f"{run_id} {os.urandom(8).hex()}\n".encode()
+        self.path = self._top if self._claim(self._top) else self._claim_inner()
+
+    def write(self, name: str, data: bytes) -> None:
+        """Replaces the file in one move, so that a reader or a kill never meets half of it."""
+        if not (self._owns(self.path) or self._claim(self.path)):  # deleted, then taken by another run
+            self.path = self._claim_inner()
+        temporary = self.path / f".{name}.{os.urandom(4).hex()}.tmp"
+        try:
+            with open(temporary, "xb", buffering=0) as file:
+                write_all(file.fileno(), data)
+            os.replace(temporary, self.path / name)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+            raise
+
+    def _claim_inner(self) -> Path:
+        names = (self._run_id if n == 1 else f"{self._run_id}-{n}" for n in itertools.count(1))
+        return next(self._top / name for name in names if self._claim(self._top / name))
+
+    def _claim(self, folder: Path) -> bool:
+        folder.mkdir(parents=True, exist_ok=True)
+        if (folder / FILE_NAME).exists():  # a copy may have left the marker behind
+            return False
+        try:
+            with open(folder / _MARKER, "xb", buffering=0) as marker:
+                write_all(marker.fileno(), self._token)
+        except FileExistsError:
+            return False
+        return True
+
+    def _owns(self, folder: Path) -> bool:
+        try:
+            return (folder / _MARKER).read_bytes() == self._token
+        except FileNotFoundError:
+            return False
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    """Unbuffered, because a worker forked meanwhile would write its copy of a buffer again."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]

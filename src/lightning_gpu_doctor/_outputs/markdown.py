@@ -1,0 +1,133 @@
+"""Markdown that reads the same on GitHub and in TensorBoard's text tab."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from .._records.advice import Advisory
+from .._records.report import Report
+from . import environment, wording
+from .privacy import scrubber
+from .wording import milliseconds, percent, plain
+
+# An underscore inside a word is no markup, and titles such as "num_workers=1" must stay searchable.
+_MARKUP = re.compile(r"[\\`*\[\]<>|~$]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|#$")
+_NUMBERED = re.compile(r"^(\d+)([.)] )")
+_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+
+
+def render(report: Report) -> str:
+    """report.md, to paste into an issue."""
+    writer = _Writer(report, scrubber())
+    return _joined(*writer.diagnosis(), *writer.environment())
+
+
+def advisories_text(report: Report) -> str:
+    """All that is known so far, since TensorBoard drops earlier texts."""
+    return _joined(*_Writer(report, str).diagnosis())
+
+
+def _joined(*blocks: str) -> str:
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _escaped(text: str) -> str:
+    # Entities, because the two dialects disagree on what a backslash can escape.
+    text = _MARKUP.sub(lambda found: _ENTITIES.get(found[0], f"&#{ord(found[0])};"), text)
+    return _NUMBERED.sub(lambda found: f"{found[1]}&#{ord(found[2][0])}; ", text)
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _span(code: str) -> str:
+    fence, space = _fence(code, 1), " " if "`" in code or code.endswith("\\") else ""
+    return f"{fence}{space}{code}{space}{fence}"
+
+
+def _section(title: str, items: list[str]) -> list[str]:
+    return [f"### {title}", "\n".join(f"- {item}" for item in items)] if items else []
+
+
+class _Writer:
+    def __init__(self, report: Report, scrub: Callable[[str], str]) -> None:
+        self._report = report
+        self._scrub = scrub
+
+    def diagnosis(self) -> list[str]:
+        report = self._report
+        warnings, smaller = wording.by_weight(report)
+        blocks = [f"## GPU Doctor: {report.verdict}", self._prose(wording.headline(report))]
+        for advisory in warnings:
+            blocks += self._advisory(advisory, "###")
+        if smaller:
+            blocks.append("### " + ", ".join(filter(None, ["Smaller findings", wording.info_gain(report)])))
+        for advisory in smaller:
+            blocks += self._advisory(advisory, "####")
+        ruled_out = [f"{self._code(r.code)}: {self._prose(r.evidence)}" for r in report.ruled_out]
+        return [
+            *blocks,
+            *self._times(),
+            *_section("Ruled out", ruled_out),
+            *_section("Notes", [self._prose(note) for note in wording.notes(report)]),
+        ]
+
+    def environment(self) -> list[str]:
+        facts = [*environment.describe(self._report), ("Run", self._report.run_id)]
+        return _section("Environment", [f"{self._prose(label)}: {self._prose(t)}" for label, t in facts])
+
+    def _advisory(self, advisory: Advisory, level: str) -> list[str]:
+        about = [advisory.severity, self._code(advisory.code)]
+        about.append(self._prose(wording.scope(advisory, self._report)))
+        if advisory.speedup:
+            about.append(f"expected gain **{wording.gain(advisory.speedup)}**")
+        lines = [
+            f"- {self._code(wording.place(at))}, in {self._code(at.function)}"
+            + (f" ({_escaped(percent(at.share))})" if at.share else "")
+            + (f": {self._code(at.source)}" if at.source else "")
+            for at in advisory.locations
+        ]
+        change = "\n".join(self._scrub(str(edit)) for edit in wording.edits(advisory.change))
+        return [
+            f"{level} {self._prose(advisory.title)}",
+            ", ".join(filter(None, about)),
+            self._prose(advisory.evidence),
+            "\n".join(lines),
+            f"**Fix:** {self._prose(advisory.fix)}",
+            change and f"{_fence(change, 3)}\n{change}\n{_fence(change, 3)}",
+        ]
+
+    def _times(self) -> list[str]:
+        report = self._report
+        if not (rows := wording.phase_rows(report)):
+            return []
+        header = ["Phase", "A step", "Share", *(["GPU idle"] if report.gpu_idle_ms else [])]
+        table = [header, ["---", *["---:"] * (len(header) - 1)]]
+        for row in rows:
+            idle = [] if row.gpu_idle_ms is None else [milliseconds(row.gpu_idle_ms)]
+            table.append([row.name, milliseconds(row.time_ms), _escaped(percent(row.share)), *idle])
+        regions = sorted(report.regions_ms.items(), key=lambda entry: -entry[1])[:8]
+        named = ", ".join(f"{self._code(name)} {milliseconds(time_ms)}" for name, time_ms in regions)
+        sentences = (
+            wording.gpu_sentence(report),
+            wording.rank_sentence(report),
+            wording.hardware_outlook(report),
+        )
+        return [
+            "### Where the time goes",
+            f"{wording.pace(report)}.",
+            "\n".join(f"| {' | '.join(cells)} |" for cells in table),
+            named and f"Regions: {named}.",
+            self._prose(" ".join(filter(None, sentences))),
+        ]
+
+    def _prose(self, text: str) -> str:
+        parts = wording.split_code(self._scrub(text).strip())
+        # Two spans side by side would read as one with a longer fence.
+        between = " " if "" in parts[2:-1:2] else ""
+        return "".join(_span(p) if i % 2 else _escaped(p) or between for i, p in enumerate(parts)).strip()
+
+    def _code(self, text: str) -> str:
+        return _span(plain(self._scrub(text)).strip() or "?")

@@ -1,0 +1,136 @@
+"""report.json: writing it, finding it, and reading it back."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from .._records.report import SCHEMA, Report
+from .wording import plain
+
+FILE_NAME = "report.json"
+FOLDER_NAME = "gpu_doctor"
+_MOST_BYTES = 64_000_000
+
+
+class ReportError(ValueError):
+    """A report can't be read. The message is one line that names the file and the cause."""
+
+
+class _Header(msgspec.Struct):
+    schema: Any = None
+    run_id: Any = None
+
+
+def encode(report: Report) -> bytes:
+    try:
+        return msgspec.json.encode(report)
+    except UnicodeEncodeError:  # a name made of bytes that are no text
+        text = json.dumps(msgspec.to_builtins(report), ensure_ascii=False, separators=(",", ":"))
+        return text.encode("utf-8", "replace")
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    """Reads a report.json, or the newest one beneath a log folder. Raises `ReportError`."""
+    file = Path(os.path.expanduser(path))
+    try:
+        if file.is_dir():
+            file = _newest(file)
+        return _decode(_read(file))
+    except FileNotFoundError:
+        cause = "no such file or folder"
+    except OSError as error:
+        cause = f"can't be read ({error.strerror})"
+    except ValueError as error:
+        cause = str(error)
+    raise ReportError(plain(f"{file}: {cause}"))
+
+
+def find_reports(folder: Path) -> Iterator[tuple[int, Path]]:
+    """Each report beneath a folder, after the time in nanoseconds at which it was last written."""
+    seen = set()
+    for parent, children, files in os.walk(folder, followlinks=True):
+        try:
+            status = os.stat(parent)
+            if (identity := (status.st_dev, status.st_ino)) in seen:  # a link back to a folder above
+                children.clear()
+                continue
+            seen.add(identity)
+            children.sort()
+            file = Path(parent, FILE_NAME)
+            if FILE_NAME in files and _is_ours(file):
+                yield file.stat().st_mtime_ns, file
+        except OSError:
+            continue
+
+
+def _is_ours(file: Path) -> bool:
+    """Other tools write a report.json too."""
+    if FOLDER_NAME in file.absolute().parts[-3:-1]:
+        return True
+    try:
+        _check_header(_read(file))
+    except ValueError:
+        return False
+    return True
+
+
+def _newest(folder: Path) -> Path:
+    if found := max(find_reports(folder), default=None):
+        return found[1]
+    if (folder / FILE_NAME).exists():  # reading it will say what is wrong with it
+        return folder / FILE_NAME
+    raise ReportError(f"no GPU Doctor {FILE_NAME} in this folder or beneath it")
+
+
+def _read(file: Path) -> str:
+    too_large = ReportError(f"too large for a report (over {_MOST_BYTES // 1_000_000} MB)")
+    status = file.stat()
+    if status.st_size > _MOST_BYTES:
+        raise too_large
+    with file.open("rb") as stream:  # a pipe tells no size
+        data = stream.read() if stat.S_ISREG(status.st_mode) else stream.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise too_large
+    try:
+        return data.decode(json.detect_encoding(data)).lstrip("\ufeff").strip()
+    except UnicodeDecodeError as error:
+        if "truncated" in error.reason or "end of data" in error.reason:
+            raise ReportError("the file is cut short; copy it again") from None
+        raise ReportError("not a GPU Doctor report (not UTF-8 or UTF-16 text)") from None
+
+
+def _check_header(text: str) -> None:
+    if not text:
+        raise ReportError("the file is empty")
+    if not text.startswith("{"):
+        raise ReportError(f"not a GPU Doctor report; give a {FILE_NAME} or a log folder")
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+    except RecursionError:
+        raise ReportError("not a GPU Doctor report (nested too deeply)") from None
+    except msgspec.DecodeError as error:
+        if "truncated" in str(error):
+            raise ReportError("the file is cut short; copy it again") from None
+        raise ReportError(f"damaged report ({error})") from None
+    if type(header.schema) is not int or header.schema < 1 or header.run_id is None:
+        raise ReportError("not a GPU Doctor report (it has no schema number or no run_id)")
+    if header.schema > SCHEMA:
+        raise ReportError(
+            f"written with schema {header.schema}, and this version reads up to {SCHEMA}; "
+            "upgrade lightning-gpu-doctor"
+        )
+
+
+def _decode(text: str) -> Report:
+    _check_header(text)
+    try:
+        return msgspec.json.decode(text, type=Report)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ReportError(f"damaged report ({str(error)[:200]})") from None

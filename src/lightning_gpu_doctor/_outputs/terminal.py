@@ -1,0 +1,206 @@
+"""Plain text, which reads the same in a terminal, a notebook and a cluster's log file."""
+
+from __future__ import annotations
+
+import textwrap
+from pathlib import Path
+
+from .._records.advice import Advisory, Location
+from .._records.report import LoaderActivity, Report, WorkerActivity
+from .._records.units import count, factor, size
+from . import environment, wording
+from .wording import milliseconds, percent, plain
+
+_SCREEN_LINES = 30
+_LEAST_WIDTH = 40
+_BAR_WIDTH = 24
+
+
+def summary(report: Report, folder: Path | None = None, width: int = 100) -> str:
+    """The closing summary: as much as fits one screen, the costliest findings first."""
+    where = [f"Full report: {plain(folder / 'report.html')}"] if folder else []  # unbroken, to click
+    for detailed, brief in ((3, False), (2, False), (2, True), (1, False), (1, True)):
+        text = joined(*_summary_blocks(report, width, detailed, brief, where))
+        if text.count("\n") < _SCREEN_LINES:
+            break
+    return text
+
+
+def full(report: Report, width: int = 100) -> str:
+    warnings, smaller = wording.by_weight(report)
+    blocks = [_opening(report, width), _times(report, width)]
+    blocks += [_advisory(a, report, f"{n}. ", width) for n, a in enumerate(warnings, 1)]
+    if smaller:
+        blocks.append([", ".join(filter(None, ["Smaller findings", wording.info_gain(report)]))])
+        blocks += [_advisory(advisory, report, " - ", width) for advisory in smaller]
+    stages = [
+        f"from step {s.first_step:,}: {milliseconds(s.step_ms.total)} a step. {s.change}"
+        for s in report.stages
+    ]
+    sections = {
+        "Regions, a step": _costs(report.regions_ms),
+        "Callbacks and loggers, a step": _costs(report.callbacks_ms),
+        **{f"Loader {plain(loader.name)}": _loader(loader) for loader in report.loaders},
+        "Ranks": _ranks(report),
+        "Stages": stages if len(stages) > 1 else [],
+        "Ruled out": [f"{entry.code}: {entry.evidence}" for entry in report.ruled_out],
+        "Notes": wording.notes(report),
+        "Environment": [
+            f"{k}: {text}" for k, text in [*environment.describe(report), ("Run", report.run_id)]
+        ],
+    }
+    blocks.append(wrapped(wording.hardware_outlook(report), width))
+    return joined(*blocks, *(section(title, items, width) for title, items in sections.items()))
+
+
+def warning_text(advisory: Advisory) -> str:
+    """Lines are left unwrapped, since a warning may land in a log of any width."""
+    lines = [advisory.evidence, *map(_location, advisory.locations[:2]), f"Fix: {advisory.fix}"]
+    if advisory.speedup:
+        lines.append(f"Expected gain: {wording.gain(advisory.speedup)}")
+    lines.append(f"More: gpudoctor explain {advisory.code}")
+    return "\n  ".join(map(plain, [advisory.title, *lines]))
+
+
+def wrapped(text: str, width: int, first: str = "", rest: str = "", most: int | None = None) -> list[str]:
+    return textwrap.wrap(
+        plain(text),
+        max(width, _LEAST_WIDTH),
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_on_hyphens=False,
+        break_long_words=most is not None,  # a path stays whole where there is room
+        max_lines=most,
+        placeholder=" ...",
+    )
+
+
+def section(title: str, items: list[str], width: int) -> list[str]:
+    return [title, *(line for item in items for line in wrapped(item, width, "  ", "    "))] if items else []
+
+
+def joined(*blocks: list[str]) -> str:
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _summary_blocks(
+    report: Report, width: int, detailed: int, brief: bool, where: list[str]
+) -> list[list[str]]:
+    warnings, smaller = wording.by_weight(report)
+    most = 1 if brief else 2
+    blocks = [
+        _opening(report, width, 2),
+        _times_in_brief(report, width) if brief else _times(report, width, 5),
+    ]
+    blocks += [_advisory(a, report, f"{n}. ", width, most) for n, a in enumerate(warnings[:detailed], 1)]
+    rest = []
+    if others := warnings[detailed:]:
+        rest += wrapped(f"{count(len(others), 'more warning')}: {_titles(others)}", width, "", "  ", 2)
+    if not warnings and report.verdict != "inconclusive":
+        rest.append("No warnings.")
+    if smaller:
+        title = ", ".join(filter(None, [count(len(smaller), "smaller finding"), wording.info_gain(report)]))
+        if warnings:
+            rest += wrapped(f"{title}: {_titles(smaller)}", width, "", "  ", most)
+        else:  # they are all there is to do, so they get the room
+            rest.append(f"{title}:")
+            for advisory in smaller[:detailed]:
+                rest += wrapped(f"{_titles([advisory])}. {advisory.fix}", width, "  - ", "    ", most)
+    if report.ruled_out:
+        cleared = "; ".join(f"{entry.code} ({entry.evidence.rstrip('.')})" for entry in report.ruled_out[:4])
+        rest += wrapped(f"Ruled out: {cleared}", width, "", "  ", most + (not warnings))
+    rest += wrapped(wording.hardware_outlook(report), width, most=most)
+    if notes := wording.notes(report):
+        rest += wrapped(f"Note: {' '.join(notes)}", width, "", "  ", most + 1 if report.steps else 8)
+    return [*blocks, rest + where]
+
+
+def _titles(advisories: list[Advisory]) -> str:
+    return "; ".join(a.title + (f" ({factor(a.speedup.expected)})" if a.speedup else "") for a in advisories)
+
+
+def _opening(report: Report, width: int, most: int | None = None) -> list[str]:
+    if not report.steps:
+        return wrapped(f"GPU Doctor saw no training steps. {report.headline}", width, most=most and most + 2)
+    verdict = wrapped(f"GPU Doctor: {report.verdict}. {report.headline}", width, most=most)
+    return verdict + wrapped(f"{wording.pace(report)}.", width, most=most)
+
+
+def _times(report: Report, width: int, most: int | None = None) -> list[str]:
+    rows = wording.phase_rows(report)
+    if most:
+        kept = sorted((row for row in rows if row.share >= 0.01), key=lambda row: -row.share)[:most]
+        rows = [row for row in rows if row in kept]
+    lines = []
+    for row in rows:
+        line = f"  {row.name:<13} {milliseconds(row.time_ms):>9} {percent(row.share):>4}"
+        bar = "#" * round(min(row.share, 1) * _BAR_WIDTH)
+        remark = wording.PHASE_MEANINGS[row.name]
+        if row.gpu_idle_ms is not None and row.gpu_idle_ms >= 0.05:
+            remark = f"GPU idle for {milliseconds(row.gpu_idle_ms)}"
+        line += f"  {bar:<{_BAR_WIDTH}}" if width >= 56 else ""
+        lines.append((line + (f"  {remark}" if width >= 86 else "")).rstrip())
+    return lines + wrapped(wording.gpu_sentence(report), width, "  ", "  ", most and 2)
+
+
+def _times_in_brief(report: Report, width: int) -> list[str]:
+    rows = sorted(wording.phase_rows(report), key=lambda row: -row.share)
+    shares = ", ".join(f"{row.name} {percent(row.share)}" for row in rows if row.share >= 0.01)
+    return wrapped(shares and f"Time: {shares}.", width, "", "  ", 2)
+
+
+def _advisory(
+    advisory: Advisory, report: Report, label: str, width: int, most: int | None = None
+) -> list[str]:
+    """`most` bounds the source lines shown, and with them each paragraph."""
+    indent = " " * len(label)
+    about = ", ".join(filter(None, [advisory.code, wording.scope(advisory, report)]))
+    lines = wrapped(
+        f"{advisory.severity.upper()}: {advisory.title} [{about}]", width, label, indent, most and 2
+    )
+    lines += wrapped(advisory.evidence, width, indent, indent, most and most + 2)
+    for location in advisory.locations[:most]:
+        lines += wrapped(_location(location), width, indent, indent + "  ", most and 2)
+    lines += wrapped(f"Fix: {advisory.fix}", width, indent, indent, most and most + 2)
+    if most is None:
+        lines += [f"{indent}    {edit}" for edit in wording.edits(advisory.change)]
+    if advisory.speedup:
+        lines += wrapped(f"Expected gain: {wording.gain(advisory.speedup)}", width, indent, indent)
+    return lines
+
+
+def _location(location: Location) -> str:
+    share = f" ({percent(location.share)})" if location.share else ""
+    return f"At {location}{share}" + (f": {location.source}" if location.source else "")
+
+
+def _costs(costs_ms: dict[str, float]) -> list[str]:
+    return [f"{name}: {milliseconds(ms)}" for name, ms in sorted(costs_ms.items(), key=lambda e: -e[1])]
+
+
+def _loader(loader: LoaderActivity) -> list[str]:
+    lines = [wording.loader_sentence(loader)]
+    lines += [f"worker {number}: {_worker(worker)}" for number, worker in enumerate(loader.workers)]
+    if curve := sorted(loader.speedup_by_workers.items()):
+        lines.append("Predicted speed by num_workers: " + ", ".join(f"{n}: {factor(s)}" for n, s in curve))
+    return lines
+
+
+def _worker(worker: WorkerActivity) -> str:
+    parts = [f"{name} {percent(share)}" for name, share in wording.worker_shares(worker).items()]
+    memory = [] if worker.memory_bytes is None else [size(worker.memory_bytes)]
+    return ", ".join([*parts, count(worker.batches, "batch"), *memory])
+
+
+def _ranks(report: Report) -> list[str]:
+    ranks = sorted(report.measurements.ranks, key=lambda rank: -rank.work_ms)
+    if len(ranks) < 2:
+        return []
+    lines = [
+        f"rank {rank.rank}: {milliseconds(rank.step_ms.total)} a step, fetch {milliseconds(rank.step_ms.fetch)}, "
+        f"communication {milliseconds(rank.step_ms.communication)}"
+        + (f"; {rank.advisory.title}" if rank.advisory else "")
+        for rank in ranks[:8]
+    ]
+    more = [f"and {count(len(ranks) - 8, 'faster rank')}"] if len(ranks) > 8 else []
+    return [wording.rank_sentence(report), *lines, *more]

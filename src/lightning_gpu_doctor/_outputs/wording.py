@@ -1,0 +1,239 @@
+"""The words that every output shares, so that they all say the same."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from typing import NamedTuple
+
+from .._records.advice import Advisory, Change, Location, Speedup
+from .._records.names import PHASES
+from .._records.report import LoaderActivity, Report, WorkerActivity
+from .._records.units import count, duration, factor, listing
+
+NO_STEPS = "No training steps were seen, so there is nothing to diagnose."
+
+PHASE_MEANINGS = {
+    "fetch": "waiting for a batch",
+    "transfer": "copying it to the device",
+    "forward": "model and loss",
+    "backward": "gradients",
+    "optimizer": "updating weights",
+    "communication": "waiting for other ranks",
+    "validation": "spread over the steps",
+    "checkpoint": "spread over the steps",
+    "other": "logging, callbacks, the rest",
+}
+_CALLS = {
+    "dataloader": "DataLoader",
+    "trainer": "Trainer",
+    "training_args": "TrainingArguments",
+    "accelerator": "Accelerator",
+}
+_BREAKS = re.compile(r"[\t\n\r]+")
+# Terminal controls, invisible and direction-changing marks, and halves of surrogate pairs.
+_UNSAFE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff]"
+)
+_CODE = re.compile(r"`([^`]+)`")
+
+
+def plain(text: object) -> str:
+    """One line in which every character shows as itself or as a written-out escape."""
+    line = str(text)
+    if line.isprintable():
+        return line
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], _BREAKS.sub(" ", line))
+
+
+def split_code(text: str) -> list[str]:
+    """Prose and `code` by turns, prose first."""
+    return _CODE.split(plain(text))
+
+
+def milliseconds(value_ms: float) -> str:
+    if value_ms >= 10_000:
+        return f"{value_ms / 1e3:,.1f} s"
+    return f"{value_ms:,.{0 if value_ms >= 100 else 1 if value_ms >= 1 else 2}f} ms"
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def rate(per_s: float) -> str:
+    return f"{per_s:,.0f}" if per_s >= 100 else f"{per_s:.3g}"
+
+
+def gain(speedup: Speedup) -> str:
+    low, high = factor(speedup.low), factor(speedup.high)
+    return f"{factor(speedup.expected)} faster" + ("" if low == high else f" ({low} to {high})")
+
+
+def place(location: Location) -> str:
+    return f"{location.file}:{location.line}"
+
+
+def scope(advisory: Advisory, report: Report) -> str:
+    """The loader and ranks that an advisory is about, where the run has others too."""
+    parts = []
+    if advisory.target and (advisory.target != "train" or len(report.loaders) > 1):
+        parts.append(f"{advisory.target} loader")
+    if 0 < len(advisory.ranks) < report.measurements.world_size:
+        parts.append(f"rank{'s' if len(advisory.ranks) > 1 else ''} {listing(advisory.ranks)}")
+    return ", ".join(parts)
+
+
+class Edit(NamedTuple):
+    """One line of a change. `text` is the part to paste."""
+
+    before: str
+    text: str
+    after: str
+
+    def __str__(self) -> str:
+        return "".join(self)
+
+
+def edits(change: Change) -> list[Edit]:
+    found = []
+    for group, settings in change.items():
+        for_python = [plain(f"{name}={_literal(value)}") for name, value in settings.items()]
+        if group == "env":
+            found += [Edit("", plain(f"export {n}={shlex.quote(str(v))}"), "") for n, v in settings.items()]
+        elif group == "torch":
+            found += [Edit("", plain(_torch_line(name, value)), "") for name, value in settings.items()]
+        elif settings:
+            found.append(Edit(f"{_CALLS.get(group, plain(group))}(..., ", ", ".join(for_python), ")"))
+    return found
+
+
+def _literal(value: object) -> str:
+    return f'"{value}"' if isinstance(value, str) and not {'"', "\\"} & set(value) else repr(value)
+
+
+def _torch_line(name: str, value: object) -> str:
+    name = name.removeprefix("torch.")
+    if name in ("num_threads", "float32_matmul_precision"):
+        name = f"set_{name}"
+    if name.rpartition(".")[2].startswith("set_"):
+        return f"torch.{name}({_literal(value)})"
+    if name.startswith(("cudnn.", "cudnn_")):
+        name = f"backends.cudnn.{name[6:]}"
+    return f"torch.{name} = {_literal(value)}"
+
+
+def headline(report: Report) -> str:
+    return report.headline or ("" if report.steps else NO_STEPS)
+
+
+def pace(report: Report) -> str:
+    parts = [count(report.steps, "step")]
+    if report.step_ms:
+        parts.append(f"{milliseconds(report.step_ms.total)} a step")
+    if report.samples_per_s:
+        parts.append(f"{rate(report.samples_per_s)} samples/s")
+    if report.positions_per_s:
+        parts.append(f"{rate(report.positions_per_s)} tokens or frames/s")
+    if report.measurements.world_size > 1:
+        parts.append(count(report.measurements.world_size, "rank"))
+    if report.startup_s > 0:
+        parts.append(f"start-up of {duration(report.startup_s)} left out")
+    return ", ".join(parts)
+
+
+class PhaseRow(NamedTuple):
+    name: str
+    time_ms: float
+    share: float
+    gpu_idle_ms: float | None
+
+
+def phase_rows(report: Report) -> list[PhaseRow]:
+    """The phases that took any time, in the order of a step."""
+    times, idle = report.step_ms, report.gpu_idle_ms
+    if not times or times.total <= 0:
+        return []
+    return [
+        PhaseRow(phase, times[phase], times[phase] / times.total, idle[phase] if idle else None)
+        for phase in PHASES
+        if times[phase] >= min(0.005, times.total / 200)
+    ]
+
+
+def gpu_shares(report: Report) -> dict[str, float]:
+    """What the GPU did, as shares of a step."""
+    if not (split := report.gpu_split_ms):
+        return {}
+    parts_ms = {name.replace("_", " "): getattr(split, name) for name in split.__struct_fields__}
+    total_ms = sum(parts_ms.values())
+    return {name: ms / total_ms for name, ms in parts_ms.items() if total_ms > 0 and ms >= total_ms / 200}
+
+
+def gpu_sentence(report: Report) -> str:
+    shares = ", ".join(f"{name} {percent(share)}" for name, share in gpu_shares(report).items())
+    return f"GPU: {shares}." if shares else ""
+
+
+def hardware_outlook(report: Report) -> str:
+    """Whether a better card would pay."""
+    parts = []
+    if report.faster_gpu_speedup is not None:
+        parts.append(f"A faster GPU would make this run at most {factor(report.faster_gpu_speedup)} faster.")
+    if report.precision:
+        parts.append(f"Precision: {report.precision}.")
+    return " ".join(parts)
+
+
+def info_gain(report: Report) -> str:
+    return f"together {factor(report.info_speedup)} faster" if report.info_speedup else ""
+
+
+def by_weight(report: Report) -> tuple[list[Advisory], list[Advisory]]:
+    """The warnings, and the smaller findings."""
+    found = report.advisories
+    return [a for a in found if a.severity != "info"], [a for a in found if a.severity == "info"]
+
+
+def notes(report: Report) -> list[str]:
+    """The report's notes, and what they leave unsaid of how the run ended and who is absent."""
+    found, error = list(report.notes), report.measurements.error
+    if report.missing_ranks and not any(listing(report.missing_ranks) in n and "ank" in n for n in found):
+        found.append(f"No figures came from these ranks: {listing(report.missing_ranks)}.")
+    if error and not any(error in note for note in found):
+        found.append(f"The run ended with {error}.")
+    return found
+
+
+def rank_sentence(report: Report) -> str:
+    working = [rank for rank in report.measurements.ranks if rank.work_ms > 0]
+    if len(working) < 2:
+        return ""
+    fastest, slowest = (pick(working, key=lambda rank: rank.work_ms) for pick in (min, max))
+    return (
+        f"Each rank's own work takes from {milliseconds(fastest.work_ms)} (rank {fastest.rank}) "
+        f"to {milliseconds(slowest.work_ms)} (rank {slowest.rank})."
+    )
+
+
+def loader_sentence(loader: LoaderActivity) -> str:
+    parts = [f"Training waits {milliseconds(loader.wait_ms)} a step for it."]
+    if loader.load_ms is not None:
+        collating = f", {milliseconds(loader.collate_ms)} of it collating" if loader.collate_ms else ""
+        maker = "a worker" if loader.num_workers else "the training process"
+        parts.append(f"A batch takes {maker} {milliseconds(loader.load_ms)}{collating}.")
+    if loader.handover_ms:
+        parts.append(f"Handing it over takes {milliseconds(loader.handover_ms)}.")
+    if loader.batches_ready is not None:
+        parts.append(f"On average {loader.batches_ready:.1f} batches are ready.")
+    return " ".join(parts)
+
+
+def worker_shares(worker: WorkerActivity) -> dict[str, float]:
+    shares = {
+        "computing": worker.computing,
+        "waiting for a core": worker.waiting_for_core,
+        "blocked": worker.blocked,
+        "idle": worker.idle,
+    }
+    return {name: share for name, share in shares.items() if share is not None}
