@@ -1,16 +1,65 @@
-"""The report as a web page."""
+"""The report as a web page: one view for report.html, notebooks and the TensorBoard tab."""
 
 from __future__ import annotations
 
-from html import escape
+import functools
+from pathlib import Path
 
+import jinja2
+from markupsafe import Markup, escape
+
+from .._records import units
 from .._records.report import Report
-from . import terminal
+from . import charts, environment, wording
+
+_WEB_FOLDER = Path(__file__).with_name("web")
+_DOCUMENT = Markup("""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>GPU Doctor: {verdict}</title>
+<style>body{{margin:0}} body>.gpu-doctor{{min-height:100vh}}</style></head>
+<body class="gd-copies">{view}<script>{script}</script></body></html>
+""")
 
 
 def render(report: Report) -> str:
-    return f'<!doctype html><meta charset="utf-8"><title>GPU Doctor</title>{render_embedded(report)}'
+    """One file that needs nothing else."""
+    view, script = Markup(render_embedded(report)), Markup(asset("copy.js"))
+    return str(_DOCUMENT.format(verdict=report.verdict, view=view, script=script))
 
 
 def render_embedded(report: Report) -> str:
-    return f"<pre>{escape(terminal.full(report))}</pre>"
+    """One element without scripts, whose styles reach nothing outside it."""
+    view = _templates().get_template("view.html").render(report=report)
+    return f"<style>{asset('view.css')}</style>{view}"
+
+
+@functools.cache
+def asset(name: str) -> str:
+    return (_WEB_FOLDER / name).read_text(encoding="utf-8")
+
+
+def _prose(text: str) -> Markup:
+    parts = map(escape, wording.split_code(text))
+    return Markup("".join(f"<code>{part}</code>" if n % 2 else part for n, part in enumerate(parts)))
+
+
+def _shown(value: object) -> object:
+    """Autoescaping stops markup; this stops control characters, in every value that a template prints."""
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return wording.plain(value) if type(value) is str else value
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FunctionLoader(asset),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(charts=charts, wording=wording, units=units, describe=environment.describe)
+    templates.filters.update(prose=_prose, ms=wording.milliseconds, percent=wording.percent)
+    return templates

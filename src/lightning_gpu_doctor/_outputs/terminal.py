@@ -197,7 +197,8 @@ def _ranks(report: Report) -> list[str]:
     if len(ranks) < 2:
         return []
     lines = [
-        f"rank {rank.rank}: {milliseconds(rank.step_ms.total)} a step, fetch {milliseconds(rank.step_ms.fetch)}, "
+        f"rank {rank.rank}: {milliseconds(rank.step_ms.total)} a step, "
+        f"fetch {milliseconds(rank.step_ms.fetch)}, "
         f"communication {milliseconds(rank.step_ms.communication)}"
         + (f"; {rank.advisory.title}" if rank.advisory else "")
         for rank in ranks[:8]

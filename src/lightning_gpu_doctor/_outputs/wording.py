@@ -19,7 +19,7 @@ PHASE_MEANINGS = {
     "forward": "model and loss",
     "backward": "gradients",
     "optimizer": "updating weights",
-    "communication": "waiting for other ranks",
+    "communication": "exchanges with other ranks",
     "validation": "spread over the steps",
     "checkpoint": "spread over the steps",
     "other": "logging, callbacks, the rest",
@@ -52,6 +52,8 @@ def split_code(text: str) -> list[str]:
 
 
 def milliseconds(value_ms: float) -> str:
+    if not value_ms:
+        return "0 ms"
     if value_ms >= 10_000:
         return f"{value_ms / 1e3:,.1f} s"
     return f"{value_ms:,.{0 if value_ms >= 100 else 1 if value_ms >= 1 else 2}f} ms"
@@ -165,7 +167,14 @@ def gpu_shares(report: Report) -> dict[str, float]:
     """What the GPU did, as shares of a step."""
     if not (split := report.gpu_split_ms):
         return {}
-    parts_ms = {name.replace("_", " "): getattr(split, name) for name in split.__struct_fields__}
+    parts_ms = {
+        "working": split.working,
+        "waiting for data": split.waiting_for_data,
+        "waiting for Python": split.waiting_for_host,
+        "waiting between steps": split.waiting_between_steps,
+        "waiting for ranks": split.waiting_for_ranks,
+        "unknown": split.unknown,
+    }
     total_ms = sum(parts_ms.values())
     return {name: ms / total_ms for name, ms in parts_ms.items() if total_ms > 0 and ms >= total_ms / 200}
 

@@ -1,0 +1,115 @@
+"""The `gpudoctor` command. Each subcommand imports what it needs, so that reading a report starts at once."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+
+_RUN_USAGE = "gpudoctor run [--log-dir D] [--steps N] [--ignore CODE]... (script.py | -m module) [args ...]"
+_RUN_OPTIONS = ("--log-dir", "--steps", "--ignore")
+_PATH_HELP = "a report.json, or a log folder, whose newest report is read"
+
+
+def main(argv: list[str] | None = None) -> int:
+    own, python_args = _split(sys.argv[1:] if argv is None else list(argv))
+    parser = _parser()
+    args = parser.parse_args(own)
+    if args.command == "demo":
+        from .demo import demo
+
+        return demo(args.log_dir)
+    if args.command == "run":
+        if python_args in ([], ["-m"]):
+            args.refuse("name a script, or a module after -m")
+        from .run import run
+
+        return run(python_args, args.log_dir, args.steps, args.ignore)
+
+    from . import reading
+
+    if args.version:
+        return reading.version()
+    if args.command == "report":
+        return reading.report(args.path, args.format)
+    if args.command == "explain":
+        return reading.explain(args.code)
+    if args.command == "compare":
+        return reading.compare(args.before, args.after, args.fail_if_slower)
+    parser.print_help(sys.stderr)
+    return 2
+
+
+def _split(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Ours, and what `run` hands to Python. argparse would take the script's options for its own."""
+    if argv[:1] != ["run"]:
+        return argv, []
+    at = 1
+    while at < len(argv):
+        word = argv[at]
+        if word == "--":
+            return argv[:at], argv[at + 1 :]
+        if word.startswith("-m") and word != "-m":
+            return argv[:at], ["-m", word[2:], *argv[at + 1 :]]
+        if word == "-m" or not word.startswith("-"):
+            break
+        at += 2 if word in _RUN_OPTIONS else 1
+    return argv[:at], argv[at:]
+
+
+def _step_count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _percentage(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 100:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage from 0 to under 100")
+    return value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gpudoctor",
+        description="Tells you why your PyTorch training leaves the GPU idle, and what to change.",
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    demo = commands.add_parser("demo", help="train a small starved model, apply the advice, train again")
+    demo.add_argument("--log-dir", metavar="D", help="where the reports go")
+
+    run = commands.add_parser(
+        "run",
+        help="diagnose a script without editing it",
+        usage=_RUN_USAGE,
+        description="Everything after the script or module goes to it untouched.",
+        allow_abbrev=False,
+    )
+    run.add_argument("--log-dir", metavar="D", help="where the report goes")
+    run.add_argument("--steps", metavar="N", type=_step_count, help="stop the script after N training steps")
+    run.add_argument("--ignore", metavar="CODE", action="append", default=[], help="leave out this advisory")
+    run.set_defaults(refuse=run.error)
+
+    report = commands.add_parser("report", help="show a saved report")
+    report.add_argument("path", metavar="PATH", help=_PATH_HELP)
+    report.add_argument("--format", choices=("terminal", "markdown", "html", "json"), default="terminal")
+
+    explain = commands.add_parser("explain", help="say what an advisory means and how to cure it")
+    explain.add_argument("code", metavar="CODE", nargs="?", help="without one, all codes are listed")
+
+    compare = commands.add_parser("compare", help="say what changed from one run to another")
+    compare.add_argument("before", metavar="A", help=f"the earlier run: {_PATH_HELP}")
+    compare.add_argument("after", metavar="B", help="the later run")
+    compare.add_argument(
+        "--fail-if-slower",
+        metavar="PERCENT",
+        type=_percentage,
+        help="exit with 1 if B's throughput is lower by more than this, and by more than noise",
+    )
+    return parser

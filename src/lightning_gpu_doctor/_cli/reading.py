@@ -1,0 +1,117 @@
+"""The commands that only read: report, explain and compare. None of them imports torch."""
+
+from __future__ import annotations
+
+import codecs
+import difflib
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from .._outputs import markdown, terminal
+from .._outputs.report_file import ReportError, encode, load_report
+from .._outputs.wording import plain
+
+_ADVISORIES_PAGE = Path(__file__).parents[1] / "advisories.md"
+_SECTION = re.compile(r"^## `([^`\n]+)`[^\n]*\n(.*?)(?=^## |\Z)", re.MULTILINE | re.DOTALL)
+_SLOWER, _REFUSED = 1, 2
+
+
+def version() -> int:
+    from importlib import metadata
+
+    _show(f"gpudoctor {metadata.version('lightning-gpu-doctor')}")
+    return 0
+
+
+def report(path: str, form: str) -> int:
+    try:
+        found = load_report(path)
+    except ReportError as error:
+        return _refuse(str(error))
+    if form == "terminal":
+        _show(terminal.full(found, _width()))
+    elif form == "markdown":
+        _show(markdown.render(found), as_file=True)
+    elif form == "json":
+        _show(encode(found).decode(), as_file=True)
+    else:
+        from .._outputs import page
+
+        _show(page.render(found), as_file=True)
+    return 0
+
+
+def explain(code: str | None) -> int:
+    sections = {name: text.strip() for name, text in _SECTION.findall(_ADVISORIES_PAGE.read_text("utf-8"))}
+    if code is None:
+        column = max(map(len, sections)) + 2
+        lines = (
+            terminal.wrapped(_first_sentence(text), _width(), name.ljust(column), " " * column)
+            for name, text in sections.items()
+        )
+        _show("\n".join(line for entry in lines for line in entry))
+        return 0
+    name = code.strip("`[] ").lower().replace("_", "-")
+    if name in sections:
+        _show(f"{name}\n\n{sections[name].replace('**', '')}")
+        return 0
+    near = difflib.get_close_matches(name, sections, 1) or [known for known in sections if name in known][:3]
+    hint = f"Did you mean {' or '.join(near)}? " if near else ""
+    return _refuse(f"no advisory is called '{plain(code)}'. {hint}`gpudoctor explain` lists them all.")
+
+
+def compare(before: str, after: str, most_slower_percent: float | None) -> int:
+    from .._diagnosis import comparison as diagnosis
+    from .._outputs import comparison as output
+
+    try:
+        result = diagnosis.compare(load_report(before), load_report(after))
+    except ReportError as error:
+        return _refuse(str(error))
+    _show(output.render(result, _width()))
+    if most_slower_percent is None:
+        return 0
+    if result.speedup is None:
+        return _refuse("--fail-if-slower needs timed steps in both runs")
+    limit = f"{most_slower_percent:g}%"
+    if result.slower_by_more_than(most_slower_percent / 100):
+        _show(f"\nFailed: throughput fell by {1 - result.speedup:.1%}, and the limit is {limit}.")
+        return _SLOWER
+    if 1 - result.speedup > most_slower_percent / 100:
+        _show(f"\nPassed: the fall is over {limit} but within noise. Longer runs would tell.")
+    else:
+        _show(f"\nPassed: B is not more than {limit} slower.")
+    return 0
+
+
+def _first_sentence(text: str) -> str:
+    paragraph = " ".join(text.partition("\n\n")[0].split())
+    return re.split(r"(?<=\.) ", re.sub(r"^\*\*[^*]+[.:]\*\*:? ", "", paragraph), maxsplit=1)[0]
+
+
+def _width() -> int:
+    return min(shutil.get_terminal_size((100, 24)).columns, 110)
+
+
+def _refuse(message: str) -> int:
+    print(f"gpudoctor: {message}", file=sys.stderr)
+    return _REFUSED
+
+
+def _show(text: str, as_file: bool = False) -> None:
+    """A file's content is UTF-8 whatever the locale; other text is bent to what the terminal takes."""
+    stream = sys.stdout
+    encoding = codecs.lookup(getattr(stream, "encoding", None) or "utf-8").name
+    text = text.rstrip("\n") + "\n"
+    try:
+        if as_file and encoding != "utf-8" and hasattr(stream, "buffer"):
+            stream.buffer.write(text.encode())
+        else:
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

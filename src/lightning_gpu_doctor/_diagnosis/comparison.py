@@ -1,0 +1,174 @@
+"""Compares two runs, and tells a change in speed from noise."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from .._records.advice import Advisory, Speedup
+from .._records.comparison import Comparison, Difference, Figure, Prediction
+from .._records.names import PHASES
+from .._records.report import Point, Report
+from .._records.units import size
+
+# Neighbouring stretches are alike, so the spread is taken over a few long blocks of them.
+_MOST_BLOCKS = 8
+_STUDENT_95_BY_BLOCKS = {3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36}
+# Two runs differ by this much for causes that stay fixed within each, and so show in neither's spread.
+_BETWEEN_RUNS_SHARE = 0.02
+_LOADER_SETTINGS = (
+    "dataset",
+    "batch_size",
+    "num_workers",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory",
+    "in_order",
+    "sampler",
+    "start_method",
+)
+_SETUP_SETTINGS = (
+    "framework",
+    "device",
+    "optimizer",
+    "optimizer_mode",
+    "torch_threads",
+    "cudnn_benchmark",
+    "non_blocking",
+)
+
+
+def compare(before: Report, after: Report) -> Comparison:
+    earlier, later = _rates_per_s(before), _rates_per_s(after)
+    rates = [Figure(unit, earlier[unit], later[unit]) for unit in earlier if unit in later]
+    speedup = rates[0].after / rates[0].before if rates else None
+    noise_factor = _noise_factor(before, after)
+    had, has = ({_cause(advisory) for advisory in run.advisories} for run in (before, after))
+    # A run that is too short to judge, or that ignores a code, has cured nothing by not naming it.
+    judged = after.verdict != "inconclusive"
+    ignored = after.measurements.ignore
+    gone = [a for a in before.advisories if judged and _cause(a) not in has and a.code not in ignored]
+    return Comparison(
+        run_ids=(before.run_id, after.run_id),
+        verdicts=(before.verdict, after.verdict),
+        rates_per_s=rates,
+        speedup=speedup,
+        noise_factor=noise_factor,
+        outcome=_outcome(speedup, noise_factor),
+        phases_ms=_phases_ms(before, after),
+        differences=_differences(before, after),
+        gone=gone,
+        remaining=[advisory for advisory in after.advisories if _cause(advisory) in had],
+        new=[advisory for advisory in after.advisories if _cause(advisory) not in had],
+        predictions=_predictions(before, after, gone),
+    )
+
+
+def _cause(advisory: Advisory) -> tuple[str, str | None]:
+    return advisory.code, advisory.target
+
+
+def _rates_per_s(report: Report) -> dict[str, float]:
+    """The fairest measure first: samples may differ in length, and steps in samples."""
+    if not report.step_ms or report.step_ms.total <= 0:
+        return {}
+    steps_per_s = 1e3 / report.step_ms.total
+    rates = {"positions": report.positions_per_s, "samples": report.samples_per_s, "steps": steps_per_s}
+    return {unit: rate for unit, rate in rates.items() if rate and rate > 0}
+
+
+def _outcome(
+    speedup: float | None, noise_factor: float | None
+) -> Literal["faster", "slower", "same", "unknown"]:
+    if speedup is None:
+        return "unknown"
+    bound = noise_factor or 1 + _BETWEEN_RUNS_SHARE
+    return "faster" if speedup > bound else "slower" if speedup < 1 / bound else "same"
+
+
+def _noise_factor(before: Report, after: Report) -> float | None:
+    earlier, later = _margin_share(before.history), _margin_share(after.history)
+    if earlier is None or later is None:
+        return None
+    return 1 + math.hypot(earlier, later, _BETWEEN_RUNS_SHARE)
+
+
+def _margin_share(history: list[Point]) -> float | None:
+    """Half the 95% interval of the mean step, as a share of it."""
+    points = [point for point in history if point.steps > 0]
+    blocks = min(len(points), _MOST_BLOCKS)
+    total_ms = sum(point.steps * point.step_ms.total for point in points)
+    if blocks not in _STUDENT_95_BY_BLOCKS or total_ms <= 0:
+        return None
+    steps, times_ms = [0] * blocks, [0.0] * blocks
+    for n, point in enumerate(points):
+        block, step_ms = n * blocks // len(points), point.step_ms
+        steps[block] += point.steps
+        # These two come by schedule, not by chance.
+        times_ms[block] += point.steps * (step_ms.total - step_ms.validation - step_ms.checkpoint)
+    mean_ms = sum(times_ms) / sum(steps)
+    spread_ms = math.hypot(*(time_ms - mean_ms * n for time_ms, n in zip(times_ms, steps, strict=True)))
+    return _STUDENT_95_BY_BLOCKS[blocks] * math.sqrt(blocks / (blocks - 1)) * spread_ms / total_ms
+
+
+def _phases_ms(before: Report, after: Report) -> list[Figure]:
+    if not (before.step_ms and after.step_ms):
+        return []
+    phases = [Figure(phase, before.step_ms[phase], after.step_ms[phase]) for phase in (*PHASES, "total")]
+    used = [phase for phase in phases if max(phase.before, phase.after) >= 0.005]
+    return sorted(used, key=lambda phase: (phase.name == "total", -abs(phase.after - phase.before)))
+
+
+def _differences(before: Report, after: Report) -> list[Difference]:
+    earlier, later = _settings(before), _settings(after)
+    pairs = (Difference(name, earlier.get(name), later.get(name)) for name in earlier | later)
+    return [pair for pair in pairs if pair.before != pair.after]
+
+
+def _settings(report: Report) -> dict[str, str]:
+    measured = report.measurements
+    setup, machine, cards = measured.setup, measured.machine, measured.cards
+    found: dict[str, object] = {
+        "GPU": ", ".join(card.name for card in cards),
+        "GPU driver": cards[0].driver if cards else None,
+        "GPU power limit (W)": cards[0].power_limit_w if cards else None,
+        "CPU": machine.cpu,
+        "cores allowed": machine.allowed_cores,
+        "core quota": machine.quota_cores,
+        "memory": machine.memory_bytes and size(machine.memory_bytes),
+        "system": machine.system,
+        "ranks": measured.world_size,
+        "precision": report.precision or setup.precision,
+        "debug modes": ", ".join(setup.debug_modes),
+        **{name: getattr(setup, name) for name in _SETUP_SETTINGS},
+        **setup.versions,
+        **setup.variables,
+    }
+    for loader in measured.loaders:
+        found |= {f"{loader.name} loader's {name}": getattr(loader, name) for name in _LOADER_SETTINGS}
+    return {name: str(value) for name, value in found.items() if value not in (None, "")}
+
+
+def _predictions(before: Report, after: Report, gone: list[Advisory]) -> list[Prediction]:
+    """Where num_workers changed, the prediction is that for the number chosen, advised or not."""
+    found, priced = [], []
+    chosen = {loader.name: loader.num_workers for loader in after.measurements.loaders}
+    advised = {
+        (a.target, a.change.get("dataloader", {}).get("num_workers")): a
+        for a in before.advisories
+        if a.speedup
+    }
+    for loader in before.loaders:
+        workers = chosen.get(loader.name, loader.num_workers)
+        if workers == loader.num_workers:
+            continue
+        subject = f"num_workers={workers} in the {loader.name} loader"
+        if (followed := advised.get((loader.name, workers))) and followed.speedup:
+            found.append(Prediction(subject, followed.speedup))
+        elif expected := loader.speedup_by_workers.get(workers):
+            found.append(Prediction(subject, Speedup(expected, expected, expected)))
+        priced += [
+            a for (target, number), a in advised.items() if target == loader.name and number is not None
+        ]
+    cured = [Prediction(f"curing {a.code}", a.speedup) for a in gone if a.speedup and a not in priced]
+    return found + cured

@@ -1,0 +1,80 @@
+"""A comparison of two runs, as plain text."""
+
+from __future__ import annotations
+
+from .._records.advice import Advisory
+from .._records.comparison import Comparison
+from .._records.units import factor
+from .terminal import joined, section, wrapped
+from .wording import gain, milliseconds, rate
+
+_UNITS = {"positions": "tokens or frames/s", "samples": "samples/s", "steps": "steps/s"}
+
+
+def render(comparison: Comparison, width: int = 100) -> str:
+    runs = zip("AB", comparison.run_ids, comparison.verdicts, strict=True)
+    differences = [f"{d.name}: {d.before or 'none'} -> {d.after or 'none'}" for d in comparison.differences]
+    return joined(
+        wrapped(_conclusion(comparison), width)
+        + [
+            line
+            for label, run, verdict in runs
+            for line in wrapped(f"{label}: {run}, {verdict}", width, "  ")
+        ],
+        _table(comparison),
+        section(
+            "What differs", differences or ["Nothing in the hardware, versions and settings recorded."], width
+        ),
+        section("Predicted and measured", _predictions(comparison), width),
+        section("Advisories that went away", _named(comparison.gone), width),
+        section("Advisories that remain", _named(comparison.remaining), width),
+        section("New advisories", _named(comparison.new), width),
+    )
+
+
+def _conclusion(comparison: Comparison) -> str:
+    speedup, noise_factor = comparison.speedup, comparison.noise_factor
+    if speedup is None:
+        return "The speeds can't be compared: one of the runs has no timed steps."
+    change = f"{speedup - 1:+.1%} in {_UNITS[comparison.rates_per_s[0].name]}"
+    if comparison.outcome == "faster":
+        opening = f"B is {factor(speedup)} faster than A ({change})."
+    elif comparison.outcome == "slower":
+        opening = f"B is slower than A ({change})."
+    else:
+        opening = f"No clear change in speed from A to B ({change})."
+    if noise_factor is None:
+        return f"{opening} A run this short can't show how much of that is noise."
+    return f"{opening} Noise explains up to {noise_factor - 1:.1%}."
+
+
+def _table(comparison: Comparison) -> list[str]:
+    rows = [
+        (_UNITS[r.name], rate(r.before), rate(r.after), factor(r.after / r.before))
+        for r in comparison.rates_per_s
+    ]
+    for phase in comparison.phases_ms:
+        change_ms = phase.after - phase.before
+        change = "" if abs(change_ms) < 0.005 else "-+"[change_ms > 0] + milliseconds(abs(change_ms))
+        name = "whole step" if phase.name == "total" else phase.name
+        rows.append((name, milliseconds(phase.before), milliseconds(phase.after), change))
+    if not rows:
+        return []
+    lines = [
+        f"  {n:<18} {a:>11} {b:>11} {c:>11}".rstrip() for n, a, b, c in [("", "A", "B", "Change"), *rows]
+    ]
+    lines.insert(1 + len(comparison.rates_per_s), "")
+    return lines
+
+
+def _predictions(comparison: Comparison) -> list[str]:
+    lines = [f"Predicted for {p.subject}: {gain(p.speedup)}" for p in comparison.predictions]
+    if lines and comparison.speedup is not None:
+        lines.append(
+            f"Measured{' for all changes together' if len(lines) > 1 else ''}: {factor(comparison.speedup)}"
+        )
+    return lines
+
+
+def _named(advisories: list[Advisory]) -> list[str]:
+    return [f"{advisory.title} [{advisory.code}, {advisory.severity}]" for advisory in advisories]
