@@ -36,6 +36,10 @@ def _conclusion(comparison: Comparison) -> str:
     speedup, noise_factor = comparison.speedup, comparison.noise_factor
     if speedup is None:
         return "The speeds can't be compared: one of the runs has no timed steps."
+    if comparison.run_ids[0] == comparison.run_ids[1] and speedup == 1:
+        return (
+            "A and B are the same run. A folder gives its newest report; name a report.json to pick another."
+        )
     change = f"{speedup - 1:+.1%} in {_UNITS[comparison.rates_per_s[0].name]}"
     if comparison.outcome == "faster":
         opening = f"B is {factor(speedup)} faster than A ({change})."

@@ -89,7 +89,11 @@ class _Writer:
             + (f": {self._code(at.source)}" if at.source else "")
             for at in advisory.locations
         ]
-        change = "\n".join(self._scrub(str(edit)) for edit in wording.edits(advisory.change))
+        scrubbed = {  # before quoting, which would hide a secret's form
+            group: {name: self._scrub(v) if isinstance(v, str) else v for name, v in settings.items()}
+            for group, settings in advisory.change.items()
+        }
+        change = "\n".join(self._scrub(str(edit)) for edit in wording.edits(scrubbed))
         return [
             f"{level} {self._prose(advisory.title)}",
             ", ".join(filter(None, about)),
