@@ -37,6 +37,11 @@ def test_a_report_saved_again_on_windows_loads_the_same(tmp_path, encoding):
     assert load_report(tmp_path / "copy.txt") == replace(samples.sick(), notes=["Größe 数据"])
 
 
+def test_a_report_copied_from_an_issue_with_its_fence_loads(tmp_path):
+    (tmp_path / "copy.txt").write_bytes(f"```json\r\n{TEXT}\r\n```\r\n".encode())
+    assert load_report(tmp_path / "copy.txt").advisories == samples.sick().advisories
+
+
 def test_unknown_fields_are_passed_over(tmp_path):
     data = json.loads(encode(samples.sick()))
     data["later"] = data["advisories"][0]["later"] = data["measurements"]["later"] = {"a": [1]}
@@ -54,7 +59,9 @@ BAD_FILES = {
     "binary": (b"\x89PNG\r\n\x1a\n\xff\xfe", "not a GPU Doctor report"),
     "newer": (b'{"schema": 2, "run_id": "a", "verdict": 7}', "upgrade"),
     "nested": (b'{"a":' * 200_000, "nested too deeply"),
-    "NaN": (TEXT.replace('"startup_s": 1.8', '"startup_s": NaN').encode(), "damaged"),
+    "NaN": (TEXT.replace('"startup_s": 1.8', '"startup_s": NaN').encode(), "NaN in place of a number"),
+    "huge": (TEXT.replace('"steps": 480', f'"steps": {10**400}').encode(), "out of range"),
+    "schema as text": (TEXT.replace('"schema": 1', '"schema": "1"').encode(), "whole number"),
     "infinite": (TEXT.replace('"startup_s": 1.8', '"startup_s": 1e999').encode(), "startup_s"),
     "wrong type": (TEXT.replace('"steps": 480', '"steps": "many"').encode(), "steps"),
     "escape code": (TEXT.replace("input-bound", "\\u001b[2J\\n").encode(), "verdict"),

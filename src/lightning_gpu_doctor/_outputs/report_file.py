@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-import stat
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from .wording import plain
 FILE_NAME = "report.json"
 FOLDER_NAME = "gpu_doctor"
 _MOST_BYTES = 64_000_000
+_FENCED = re.compile(r"```\w*\s(.*)```", re.DOTALL)  # as copied from an issue
+_BEYOND_FLOATS = re.compile(r'":\s*-?\d{300}')
 
 
 class ReportError(ValueError):
@@ -91,19 +93,19 @@ def _newest(folder: Path) -> Path:
 
 def _read(file: Path) -> str:
     too_large = ReportError(f"too large for a report (over {_MOST_BYTES // 1_000_000} MB)")
-    status = file.stat()
-    if status.st_size > _MOST_BYTES:
+    if file.stat().st_size > _MOST_BYTES:
         raise too_large
-    with file.open("rb") as stream:  # a pipe tells no size
-        data = stream.read() if stat.S_ISREG(status.st_mode) else stream.read(_MOST_BYTES + 1)
+    with file.open("rb") as stream:
+        data = stream.read(_MOST_BYTES + 1)  # a pipe tells no size
     if len(data) > _MOST_BYTES:
         raise too_large
     try:
-        return data.decode(json.detect_encoding(data)).lstrip("\ufeff").strip()
+        text = data.decode(json.detect_encoding(data)).lstrip("\ufeff").strip()
     except UnicodeDecodeError as error:
         if "truncated" in error.reason or "end of data" in error.reason:
             raise ReportError("the file is cut short; copy it again") from None
         raise ReportError("not a GPU Doctor report (not UTF-8 or UTF-16 text)") from None
+    return fenced[1].strip() if (fenced := _FENCED.fullmatch(text)) else text
 
 
 def _check_header(text: str) -> None:
@@ -118,9 +120,13 @@ def _check_header(text: str) -> None:
     except msgspec.DecodeError as error:
         if "truncated" in str(error):
             raise ReportError("the file is cut short; copy it again") from None
-        raise ReportError(f"damaged report ({error})") from None
-    if type(header.schema) is not int or header.schema < 1 or header.run_id is None:
-        raise ReportError("not a GPU Doctor report (it has no schema number or no run_id)")
+        no_number = re.search(r'":\s*(NaN|-?Infinity)', text)
+        cause = f"{no_number[1]} in place of a number" if no_number else error
+        raise ReportError(f"damaged report ({cause})") from None
+    if header.schema is None or not isinstance(header.run_id, str):
+        raise ReportError("not a GPU Doctor report (it has no schema or no run_id)")
+    if type(header.schema) is not int or header.schema < 1:
+        raise ReportError(f"damaged report (its schema is {header.schema!r:.40}, not a plain whole number)")
     if header.schema > SCHEMA:
         raise ReportError(
             f"written with schema {header.schema}, and this version reads up to {SCHEMA}; "
@@ -130,6 +136,8 @@ def _check_header(text: str) -> None:
 
 def _decode(text: str) -> Report:
     _check_header(text)
+    if _BEYOND_FLOATS.search(text):
+        raise ReportError("damaged report (a number is out of range)")
     try:
         return msgspec.json.decode(text, type=Report)
     except (msgspec.DecodeError, RecursionError) as error:
