@@ -74,7 +74,8 @@ def _rates_per_s(report: Report) -> dict[str, float]:
         return {}
     steps_per_s = 1e3 / report.step_ms.total
     rates = {"positions": report.positions_per_s, "samples": report.samples_per_s, "steps": steps_per_s}
-    return {unit: rate for unit, rate in rates.items() if rate and rate > 0}
+    ranks = max(report.measurements.world_size, 1)  # a report's rates are those of one rank
+    return {unit: rate * ranks for unit, rate in rates.items() if rate and rate > 0}
 
 
 def _outcome(

@@ -55,8 +55,9 @@ def byte_count(parts: list[tuple[str, Any]]) -> int:
     return sum(p.numel() * p.element_size() if isinstance(p, _TENSOR) else p.nbytes for _, p in parts)
 
 
-def describe(parts: list[tuple[str, Any]]) -> str:
-    return ", ".join(f"{name[:40]} {list(part.shape)}".strip() for name, part in parts[:6])
+def describe(names: list[str], shapes: tuple[tuple[int, ...], ...]) -> str:
+    pairs = zip(names[:6], shapes, strict=False)
+    return ", ".join(f"{name[:40]} {list(shape)}".strip() for name, shape in pairs)
 
 
 def padding_share(parts: list[tuple[str, Any]]) -> float | None:
@@ -68,7 +69,7 @@ def padding_share(parts: list[tuple[str, Any]]) -> float | None:
             real = filled != filled[0, 0] if "pad" in name and not filled[0, 0] else filled
             changes = int((real[:, 1:] != real[:, :-1]).sum(1).max()) if mask.shape[1] > 1 else 0
             if changes <= 1:  # a mask for masked modelling has holes all over
-                return 1 - int(real.sum()) / real.numel()
+                return 1 - int(real.sum()) / int(real.numel())
     padded = sorted((p for _, p in tensors if p.dim() >= 2), key=lambda p: -p.numel())[:2]
     for data in padded:
         for name, lengths in tensors:

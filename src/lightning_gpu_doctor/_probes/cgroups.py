@@ -23,6 +23,11 @@ def _table(path: Path) -> dict[str, int]:
 
 
 class Cgroups:
+    quota_cores: float | None
+    memory_bytes: int | None
+    _quota_folder: Path | None
+    _memory_folder: Path | None
+
     def __init__(
         self, root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
     ) -> None:

@@ -9,14 +9,19 @@ import torch
 from .._records.measurements import Card
 
 
-def in_use() -> bool:
-    """Whether the user has initialized CUDA. Nothing else here may be called before that."""
-    return bool(torch.cuda.is_initialized())
+def device_of(tensor: Any) -> tuple[str, int]:
+    """Call nothing else here until this has said "cuda": only then has the user initialized CUDA."""
+    return tensor.device.type, tensor.device.index or 0
 
 
 class CudaEvents:
     def __init__(self, index: int) -> None:
         self._index = index
+        self.follow_current_stream()
+
+    def follow_current_stream(self) -> None:
+        """Events stay on the stream that trains. Those on two streams would be in no order."""
+        self._stream = torch.cuda.current_stream(self._index)
 
     def capturing(self) -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
@@ -24,7 +29,7 @@ class CudaEvents:
     def record(self, event: Any | None) -> Any:
         if event is None:
             event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._index))
+        event.record(self._stream)
         return event
 
     def done(self, event: Any) -> bool:

@@ -52,12 +52,12 @@ class DeviceClock:
             mark.event = self._events.record(self._pool.pop() if self._pool else None)
         self._latest = mark
 
-    def exchange(self, step: Step) -> list[Step]:
-        """Take a step that the host has finished, and return those that the device has too."""
+    def submit(self, step: Step) -> None:
+        """Take a step that the host has finished."""
         self._pending.append(step)
-        return self.finished_steps()
 
     def finished_steps(self) -> list[Step]:
+        """The steps that the device has finished too, with their device times."""
         finished: list[Step] = []
         pending = self._pending
         if self._events.capturing():
@@ -65,7 +65,7 @@ class DeviceClock:
         while pending:
             timed = [mark for mark in pending[0].marks if mark.event is not None]
             asked_s = self._now()
-            # With side streams the last event can finish before an earlier one, so each is asked.
+            # Training may have moved to another stream in between, so each event is asked.
             waiting = next((mark for mark in reversed(timed) if not self._events.done(mark.event)), None)
             if waiting is None:
                 self._resolve(timed)

@@ -8,6 +8,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def cause_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:300].encode(errors="replace").decode()
+
+
 class Guard:
     """Runs the doctor's parts by name. A part that raises is off for the rest of the run."""
 
@@ -25,8 +29,11 @@ class Guard:
             return None
 
     def fail(self, part: str, error: BaseException) -> None:
-        cause = f"{type(error).__name__}: {error}"[:300].encode(errors="replace").decode()
-        message = f"{part[0].upper()}{part[1:]} failed and is off for this run ({cause})."
+        self.complain(
+            part, f"{part[0].upper()}{part[1:]} failed and is off for this run ({cause_of(error)})."
+        )
+
+    def complain(self, part: str, message: str) -> None:
         if not self.failures:
             self._on_first_failure(f"{message} Training is not affected.")
         self.failures.setdefault(part, message)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .._records.measurements import Site
-from .._records.names import FETCH
+from .._records.names import FETCH, VALIDATION
 from .._records.window import LineTime, Window, add
 from .stacks import Sample
 from .timeline import Mark, Visit
@@ -74,7 +74,8 @@ class Sampled(Struct, gc=False):
             if opened.settings.num_workers == 0:
                 self.sites.add(opened.book.totals(mark.owner, window).lines, site, time)
         # Time in a callback is counted exactly, so its samples only say where in the callback.
-        group = mark.owner if isinstance(mark.owner, str) else mark.final_phase()
+        phase = mark.final_phase()
+        group = mark.owner if isinstance(mark.owner, str) and phase != VALIDATION else phase
         if group in window.lines or len(window.lines) < 20:
             window.sampled_s[group] = window.sampled_s.get(group, 0.0) + time.seconds
             self.sites.add(window.lines.setdefault(group, {}), site, time)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import statistics
-import types
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import psutil
 from msgspec import Struct
 from msgspec.structs import replace
-from torch.utils.data import IterableDataset
 
 from .._records.measurements import Load, Loader, WorkerTotals
 from .._records.names import TRAIN
 from .._records.window import LoaderTotals, Window
 from .lines import SiteTable
+from .loader_settings import describe
 from .loading import BatchCost
 from .notes import read_into
 from .timeline import Visit
@@ -27,54 +26,13 @@ _MOST_LOADERS_A_ROLE = 4
 _RECENT_LOADS = 256
 
 
-def _unpicklable_part(loader: Any) -> str | None:
-    """Found by name, because pickling a dataset to find out could copy gigabytes."""
-    dataset = loader.dataset
-    parts = {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn, "dataset": dataset}
-    parts |= {f"dataset.{name}": value for name, value in getattr(dataset, "__dict__", {}).items()}
-    for label, part in parts.items():
-        steps = getattr(part, "__dict__", {}).get("transforms")
-        for piece in [part, *(steps if isinstance(steps, list) else [])]:
-            piece = getattr(piece, "__dict__", {}).get("lambd", piece)
-            piece = piece.func if type(piece).__name__ == "partial" else piece
-            name = (piece if isinstance(piece, types.FunctionType) else type(piece)).__qualname__
-            if "<lambda>" in name or "<locals>" in name:
-                return label
-    return None
-
-
-def describe(loader: Any) -> Loader:
-    context = loader.multiprocessing_context or multiprocessing
-    start_method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    iterable = isinstance(loader.dataset, IterableDataset)
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    batch_size = loader.batch_size or getattr(sampler, "batch_size", None)
-    while type(sampler).__name__.startswith("BatchSampler"):  # torch's, or Accelerate's around it
-        sampler = getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)
-    dataset = type(loader.dataset).__name__
-    return Loader(
-        name="",
-        dataset=dataset,
-        num_workers=int(loader.num_workers),
-        batch_size=batch_size if isinstance(batch_size, int) else None,
-        prefetch_factor=int(loader.prefetch_factor or 2),
-        persistent_workers=bool(loader.persistent_workers),
-        pin_memory=bool(loader.pin_memory),
-        in_order=bool(getattr(loader, "in_order", True)),
-        iterable=iterable,
-        sampler=type(sampler).__name__,
-        start_method=start_method,
-        unpicklable=None if start_method == "fork" else _unpicklable_part(loader),
-        distribution="sharded-after-loading" if dataset == "IterableDatasetShard" else None,
-    )
-
-
 class Pass:
     """The loader behind a visit. It gets its log once the visit's role is known."""
 
     def __init__(self, loader: Any, book: LoaderBook) -> None:
         self.settings = describe(loader)
         self.loader = weakref.ref(loader)
+        self.iterator: Callable[[], Any] = lambda: None
         self.book = book
         self.log: LoaderLog | None = None
         self.fetched = 0
@@ -96,25 +54,27 @@ class LoaderLog:
         self._recent: deque[Load] = deque(maxlen=_RECENT_LOADS)
         self._slowest: tuple[float, int] | None = None
         self._first_samples_s: deque[float] = deque(maxlen=16)
-        self._usual_samples_s: deque[tuple[float, float]] = deque(maxlen=32)
+        self._usual_samples_s: deque[float] = deque(maxlen=64)
 
     def add(self, cost: BatchCost, opened: Pass, steady: bool) -> None:
         if cost.process:
             self.pids[cost.worker] = cost.process[0]
             self._cores.update(cost.process[1])
-        if cost.sample_s and cost.opens_pass:
-            opened.first_samples_s.append(cost.sample_s[0])
+        first_s, usual_s = cost.sample_s or (cost.seconds, cost.seconds)
+        if cost.opens_pass:
+            opened.first_samples_s.append(first_s)
             if len(opened.first_samples_s) == self.settings.num_workers:
                 self._first_samples_s.append(min(opened.first_samples_s))
-        elif cost.sample_s:
-            self._usual_samples_s.append(cost.sample_s[1:])
+        else:
+            self._usual_samples_s.append(usual_s)
         if not steady:
             return
         blocked_s = max(0.0, cost.seconds - cost.cpu_s - cost.runqueue_s)
         sums = self._workers.setdefault(cost.worker, [0.0] * 4)
         for column, amount in enumerate((1, cost.cpu_s, cost.runqueue_s, blocked_s)):
             sums[column] += amount
-        self._recent.append(Load(round(cost.start_s, 5), round(cost.seconds, 5), round(blocked_s, 5)))
+        if not cost.opens_pass or not self._recent:  # a worker's first batch may include its warming up
+            self._recent.append(Load(round(cost.cpu_s + blocked_s, 5), round(blocked_s, 5)))
         if cost.slowest and not cost.opens_pass and (self._slowest is None or cost.slowest > self._slowest):
             self._slowest = cost.slowest
 
@@ -133,19 +93,20 @@ class LoaderLog:
             worker_cores=len(self._cores) or None,
             worker_threads=self.threads,
             workers=workers,
-            recent=sorted(self._recent.copy(), key=lambda load: load.start_s),
+            recent=list(self._recent.copy()),
             slowest_sample=str(self._slowest[1]) if self._slowest else None,
             unqueued_share=self._unqueued_share(),
         )
 
     def _unqueued_share(self) -> float | None:
         """A pass's very first read meets no queue. That tells only where reads are otherwise even."""
-        if not self._first_samples_s or not self._usual_samples_s:
+        usual_s = sorted(self._usual_samples_s.copy())
+        if not self._first_samples_s or len(usual_s) < 4:
             return None
-        quick_s, usual_s = (
-            statistics.median(column) for column in zip(*self._usual_samples_s.copy(), strict=True)
+        quick_s, median_s = usual_s[len(usual_s) // 4], usual_s[len(usual_s) // 2]
+        return (
+            statistics.median(self._first_samples_s.copy()) / median_s if quick_s > 0.7 * median_s else None
         )
-        return statistics.median(self._first_samples_s.copy()) / usual_s if quick_s > 0.7 * usual_s else None
 
 
 class LoaderBook:
@@ -220,6 +181,7 @@ class Fetch(Struct, gc=False):
             return
         if self.kind != "next":
             totals.opening_s += self.seconds
+            totals.opening_sampler_s += self.sampler_s
         totals.passes += self.kind == "first"
         totals.fetches += self.kind != "iter"
         if self.ready is not None:

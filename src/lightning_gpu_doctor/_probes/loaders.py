@@ -19,6 +19,7 @@ from .loading import BatchCost, MeteredFetcher, WorkerStart
 from .patches import Function, Patches
 from .timeline import Timeline, Visit
 
+STEP_FINDER = "finding the steps"
 _PART = "the DataLoader probe"
 _channels = itertools.count()
 
@@ -60,6 +61,9 @@ class LoaderProbe:
         patches.on_undo(self._release)
         patches.wrap(dataloader.DataLoader, "__iter__", self._iter)
         patches.wrap(dataloader._BaseDataLoaderIter, "__next__", self._next)
+        self._guard.run("the worker probe", self._look_inside, patches)
+
+    def _look_inside(self, patches: Patches) -> None:
         patches.wrap(dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
         patches.wrap(dataloader._MultiProcessingDataLoaderIter, "__init__", self._start_workers)
         patches.hide(MeteredFetcher.fetch, MeteredFetcher._inspect, self._deliver_inline)
@@ -96,7 +100,10 @@ class LoaderProbe:
         return watched
 
     def _adopt(self, iterator: Any, watched: _Watched) -> None:
+        if not isinstance(iterator, dataloader._BaseDataLoaderIter):
+            return  # a subclass's own kind of iterator
         self._iterators[iterator] = watched
+        watched.visit.loader.iterator = weakref.ref(iterator)
         if type(iterator) is dataloader._SingleProcessDataLoaderIter:
             visit = watched.visit
             iterator._dataset_fetcher = MeteredFetcher(
@@ -157,12 +164,12 @@ class LoaderProbe:
         )
         batch = self._timed(watched, "next" if opened.fetched else "first", ready, original, iterator)
         opened.fetched += 1
-        self._loop.after_fetch(watched.visit, batch)
+        self._guard.run(STEP_FINDER, self._loop.after_fetch, watched.visit, batch)
         return batch
 
     def _timed(self, watched: _Watched, kind: str, ready: int | None, call: Function, subject: Any) -> Any:
         timeline, visit = self._timeline, watched.visit
-        self._loop.before_fetch(visit)
+        self._guard.run(STEP_FINDER, self._loop.before_fetch, visit)
         depth = timeline.enter(FETCH, visit)
         watched.listening_since_s = started_s = time.perf_counter()
         self._depth += 1
@@ -177,7 +184,7 @@ class LoaderProbe:
             watched.sampler_s = 0.0
             timeline.leave(depth)
             if kind == "end":
-                self._loop.after_last(visit)
+                self._guard.run(STEP_FINDER, self._loop.after_last, visit)
 
 
 def _batches_ready(iterator: Any) -> int | None:

@@ -50,7 +50,7 @@ class BatchCost(Struct):
     batch_bytes: int = 0
     parts: int = 0
     padding: float | None = None
-    sample_s: tuple[float, float, float] | None = None  # the first, the tenth percentile and the median
+    sample_s: tuple[float, float] | None = None  # the first, and the mean
     slowest: tuple[float, int] | None = None
     stacks: list[Sample] = []
     process: tuple[int, tuple[int, ...]] | None = None  # its pid and the cores that it may use
@@ -128,10 +128,10 @@ class MeteredFetcher:
     def _inspect(self, batch: Any, index: Any, cost: BatchCost) -> None:
         if type(index) is _TimedIndices:
             times = [b - a for a, b in itertools.pairwise(index.stamps)]
-            ordered = sorted(times)
-            cost.sample_s = (times[0], ordered[len(times) // 10], ordered[len(times) // 2])
-            slowest = index[times.index(ordered[-1])]
-            cost.slowest = (ordered[-1], slowest) if isinstance(slowest, int) else None
+            cost.sample_s = (times[0], sum(times) / len(times))
+            slowest_s = max(times)
+            slowest = index[times.index(slowest_s)]
+            cost.slowest = (slowest_s, slowest) if isinstance(slowest, int) else None
         if cost.start_s >= self._inspect_at_s:
             started_s = time.perf_counter()
             parts = batches.arrays(batch, _MOST_COUNTED_PARTS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -50,6 +51,9 @@ class Patches:
             if is_tracing() or not self.live:
                 return original(*args, **kwargs)
             return around(original, *args, **kwargs)
+
+        if isinstance(owner, ModuleType):  # so that pickle finds the wrapper under its own name
+            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
 
         def undo() -> None:
             if vars(owner).get(name) is not wrapper:

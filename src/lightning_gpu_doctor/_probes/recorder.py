@@ -71,6 +71,8 @@ class Recorder:
                 windows[-1] = add(windows[-1], latest)
             elif latest.steps:
                 windows.append(latest)
+            else:
+                startup = add(startup, latest)
         return startup, windows
 
     def flush(self) -> None:

@@ -23,7 +23,7 @@ _VARIABLES = (
     "PYTORCH_ALLOC_CONF",
 )
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
-_HEAVY_NODE = re.compile(r"(?i)mm|conv|linear|attention|rnn")
+_HEAVY_NODE = re.compile(r"(?i)mmBackward|conv|linear|attention|rnn")
 _MOST_NODES = 300
 
 
@@ -54,7 +54,8 @@ def debug_modes() -> set[str]:
 def precision_of_graph(loss: Any) -> str | None:
     """The narrowest type that a matrix product behind this loss was computed in."""
     found: set[str | None] = set()
-    seen, queue = set(), deque([loss.grad_fn])
+    seen: set[Any] = set()
+    queue = deque([loss.grad_fn])
     while queue and len(seen) < _MOST_NODES:
         node = queue.popleft()
         if node is None or node in seen:
@@ -62,8 +63,13 @@ def precision_of_graph(loss: Any) -> str | None:
         seen.add(node)
         queue.extend(following for following, _ in node.next_functions)
         if _HEAVY_NODE.search(type(node).__name__):
+            found.add(None)
             with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # older torch doesn't tell
                 found.add(_PRECISIONS.get(node._input_metadata[0].dtype))
+        elif "Compiled" in type(node).__name__:
+            found.add(None)
+    if not found and not queue:
+        return _PRECISIONS.get(loss.dtype)
     return next((name for name in _PRECISIONS.values() if name in found), None)
 
 

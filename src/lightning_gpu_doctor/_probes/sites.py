@@ -69,6 +69,10 @@ class SiteFinder:
                 if location.file == "torch/_dynamo/convert_frame.py":
                     user = library = loop = None
                     call = "compile"
+                elif location.function == "format_stack" and location.file.startswith("torch/"):
+                    call = "anomaly"  # it notes the stack behind every operation
+                elif code.co_name == "_next_index":
+                    call = "sampler"
                 elif framework is None and location.file.startswith(("lightning", "pytorch_l", "acc", "tra")):
                     framework = location
                 continue
@@ -79,7 +83,7 @@ class SiteFinder:
                 library = location if library_is_model else library or location
             if loop is None and loop_line and not self._is_training_loop(code, loop_line):
                 loop = location
-            if user and (loop or (self.training_loop and code is self.training_loop[0])):
+            if self.training_loop and code is self.training_loop[0]:
                 break
         return Site(user, library or (None if user else framework), loop, call)
 

@@ -8,6 +8,7 @@ import random
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .._records.measurements import Site
@@ -70,13 +71,17 @@ class StackSampler:
         self._stat_path = f"/proc/self/task/{threading.get_native_id()}/stat"
         self._random = random.Random()  # the user's random state stays as it is
 
-    def sample(self, mean_gap_s: float, source: object, attribute: str) -> Sample | None:
+    def sample(
+        self, mean_gap_s: float, source: object, attribute: str, idle: Callable[[float], object] = time.sleep
+    ) -> Sample | None:
         """Sleep for a random gap, then sample. `source.attribute` is read at the same instant."""
         global _normal_switch_s
         started_s = time.perf_counter()
         due_s = started_s + mean_gap_s * self._random.uniform(0.1, 1.9)
         if due_s - started_s > _LEAD_S:
-            time.sleep(due_s - started_s - _LEAD_S)
+            idle(due_s - started_s - _LEAD_S)
+            # `idle` may have overrun, or been cut short by the run's end.
+            due_s = time.perf_counter() + _LEAD_S
         _normal_switch_s = sys.getswitchinterval()
         sys.setswitchinterval(min(_normal_switch_s, _SHORT_SWITCH_S))
         try:

@@ -26,9 +26,8 @@ class Site(Record, frozen=True):
 
 
 class Load(Record, frozen=True, array_like=True):
-    """The making of one batch."""
+    """The making of one batch, without any wait for a core."""
 
-    start_s: float
     seconds: float
     blocked_s: float
 
@@ -51,6 +50,8 @@ class Loader(Record, frozen=True):
     pin_memory: bool = False
     in_order: bool = True
     iterable: bool = False
+    shards: int | None = None  # of an iterable dataset that says how many it has
+    splits_by_worker: bool = True  # if not, each worker would give all of the data
     length: int | None = None
     sampler: str = ""
     start_method: str = "fork"
@@ -114,6 +115,7 @@ class Setup(Record, frozen=True):
     data_parallel_cards: int = 0
     non_blocking: bool | None = None
     validates_each_epoch: bool = True
+    batches_an_epoch: int | None = None
     versions: dict[str, str] = {}
     variables: dict[str, str] = {}
 
@@ -122,15 +124,14 @@ class RankSummary(Record, frozen=True):
     rank: int
     steps: int
     step_ms: StepTimes
-    # Over the steps that exchanged gradients: own work, and quantiles of the wait for the others.
+    # Between two exchanges of gradients: its own work, and how much that varies.
     work_ms: float = 0.0
     work_spread_ms: float = 0.0
-    wait_quantiles_ms: list[float] = []
     elements: float = 0.0
     gc_ms: float = 0.0
     busy_share: float | None = None
     advisory: Advisory | None = None
-    locations: list[Location] = []
+    locations: list[Location] = []  # each with its share of the step
 
 
 class Measurements(Record, frozen=True):
@@ -150,6 +151,7 @@ class Measurements(Record, frozen=True):
     rank: int = 0
     world_size: int = 1
     ranks: list[RankSummary] = []
+    silent_ranks: list[int] = []  # that reported at first, and then no more
     finished: bool = False
     error: str | None = None  # the type of the exception that ended the run
     out_of_memory_shapes: str | None = None

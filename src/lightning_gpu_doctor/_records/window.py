@@ -51,6 +51,7 @@ class LoaderTotals(Totals):
     opening_s: float = 0.0  # iter() and the wait for a pass's first batch
     closing_s: float = 0.0  # the wait that ends in StopIteration
     sampler_s: float = 0.0
+    opening_sampler_s: float = 0.0
     ready: Gauge | None = None
     # As whoever made the batches saw it.
     loads: int = 0

@@ -1,0 +1,67 @@
+"""The few figures that are drawn over time."""
+
+from __future__ import annotations
+
+from .._records import names
+from .._records.names import PHASES, TRAIN
+from .._records.report import Point, Report
+from .._records.window import Window
+from .case import as_ms, step_times_s
+from .gpu_time import gpu_time
+
+_GAUGES = {
+    "gpu/utilization_percent": (names.GPU_BUSY_SHARE, 100),
+    "gpu/memory_gb": (names.GPU_USED_BYTES, 1e-9),
+    "gpu/power_w": (names.GPU_POWER_W, 1),
+    "gpu/temperature_c": (names.GPU_TEMPERATURE_C, 1),
+    "gpu/clock_mhz": (names.GPU_CLOCK_MHZ, 1),
+    "workers/memory_gb": (names.WORKERS_BYTES, 1e-9),
+    "host/memory_gb": (names.PROCESS_BYTES, 1e-9),
+}
+
+
+def point(window: Window, workers: dict[str, int]) -> Point:
+    """`workers` gives each loader's number of them."""
+    values = {
+        tag: window.gauges[gauge].mean * scale
+        for tag, (gauge, scale) in _GAUGES.items()
+        if gauge in window.gauges
+    }
+    gpu = gpu_time(window)
+    if gpu and gpu.has_utilization:
+        values["gpu/idle_percent"] = 100 * sum(gpu.idle_s.values()) / sum(gpu.step_s.values())
+    totals = window.loaders.get(TRAIN)
+    if totals and totals.loads and workers.get(TRAIN):
+        # A batch is counted when it arrives, which can be a window later than it was made.
+        available_s = max(workers[TRAIN] * window.wall_s, totals.load_s)
+        values["workers/computing_percent"] = 100 * totals.cpu_s / available_s
+        values["workers/waiting_for_core_percent"] = 100 * totals.runqueue_s / available_s
+        values["workers/blocked_percent"] = 100 * totals.blocked_s / available_s
+        values["workers/idle_percent"] = 100 * (1 - totals.load_s / available_s)
+        if totals.ready:
+            values["workers/batches_ready"] = totals.ready.mean
+    if window.cpu and window.cpu.seconds:
+        values["host/cores_used"] = window.cpu.process_s / window.cpu.seconds
+    if window.samples and window.wall_s:
+        values["host/samples_per_s"] = window.samples / window.wall_s
+    rounded = {tag: round(value, 3) for tag, value in values.items()}
+    return Point(window.last_axis_step, window.steps, as_ms(step_times_s(window)), rounded)
+
+
+def scalars(window: Window, workers: dict[str, int]) -> dict[str, float]:
+    drawn = point(window, workers)
+    values = {f"step_ms/{phase}": drawn.step_ms[phase] for phase in ("total", *PHASES)} | drawn.values
+    values |= {
+        f"regions_ms/{name}": 1e3 * seconds / window.steps for name, seconds in window.regions_s.items()
+    }
+    return {f"gpu_doctor/{tag}": value for tag, value in values.items()}
+
+
+def rank_scalars(report: Report) -> dict[str, float]:
+    work_ms = [summary.step_ms.total - summary.step_ms.communication for summary in report.measurements.ranks]
+    if len(work_ms) < 2:
+        return {}
+    return {
+        "gpu_doctor/ranks/fastest_work_ms": min(work_ms),
+        "gpu_doctor/ranks/slowest_work_ms": max(work_ms),
+    }

@@ -1,0 +1,150 @@
+"""Each loader's measurements, as the rules and the what-if model need them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from .._records.measurements import Loader
+from .._records.names import TRAIN
+from .._records.window import LoaderTotals, Window
+from .pipeline import Pipeline, waits_s
+
+# What workers cost where there are none yet to measure (docs/how-it-measures.md has the source).
+_FORK_S = 0.012
+_SPAWN_S = 2.3
+_RECEIVE_S = 0.0002
+_RECEIVE_A_PART_S = 0.0004
+_SHARED_MEMORY_BYTES_PER_S = 1.5e9
+
+
+@dataclass(frozen=True)
+class Feed:
+    loader: Loader
+    totals: LoaderTotals
+    window: Window
+    cores: float  # for this rank and its workers together
+    started_before: bool  # whether its first workers came during start-up
+
+    @property
+    def name(self) -> str:
+        return self.loader.name
+
+    @property
+    def trains(self) -> bool:
+        return self.name.startswith(TRAIN)
+
+    @property
+    def workers(self) -> int:
+        return self.loader.num_workers
+
+    @property
+    def seen_inside(self) -> bool:
+        return bool(self.loader.recent) and self.totals.loads > 0 and self.totals.fetches > 0
+
+    @property
+    def wait_s(self) -> float:
+        """A step. On a GPU, only the part that it spends idle."""
+        return max(0.0, self.totals.wait_s - self.totals.hidden_s * self._hidden_scale) / self.window.steps
+
+    @property
+    def _hidden_scale(self) -> float:
+        timed_s = sum(self.window.device.host_s.values()) if self.window.device else 0.0
+        return self.window.wall_s / timed_s if timed_s else 0.0
+
+    @property
+    def batches_a_step(self) -> float:
+        return self.totals.fetches / self.window.steps
+
+    def per_load(self, seconds: float) -> float:
+        return seconds / max(1, self.totals.loads)
+
+    @property
+    def load_s(self) -> float:
+        return self.per_load(self.totals.load_s)
+
+    @property
+    def blocked_share(self) -> float:
+        return self.totals.blocked_s / max(self.totals.load_s, 1e-9)
+
+    @property
+    def idle_share(self) -> float:
+        return max(0.0, 1 - self.totals.load_s / (max(1, self.workers) * self.window.wall_s))
+
+    @property
+    def worker_cpu_s(self) -> float:
+        """A step."""
+        return (self.totals.cpu_s + self.totals.pool_cpu_s) / self.window.steps if self.workers else 0.0
+
+    @property
+    def fed_workers(self) -> int:
+        """How many workers' worth of batches arrive, where shards are few or uneven."""
+        batches = [worker.batches for worker in self.loader.workers]
+        if not self.loader.iterable or not batches or max(batches) < 6:
+            return self.workers
+        fed = round(sum(batches) / max(batches))
+        return fed if fed <= 0.75 * self.workers else self.workers
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        loader, totals = self.loader, self.totals
+        passes, later = max(1, totals.passes), max(1, totals.fetches - totals.passes)
+        recent = Pipeline(
+            0, tuple((max(0.0, r.seconds - r.blocked_s), r.blocked_s) for r in loader.recent), 1
+        )
+        first_load_s = totals.opening_load_s / passes
+        warm_up_s = first_load_s - self.load_s if self.workers and first_load_s > 2 * self.load_s else 0.0
+        # Recent batches give the spread, and the totals the level.
+        usual = 1 - min(0.9, warm_up_s * totals.passes * self.workers / max(totals.load_s, 1e-9))
+        loads_s = recent.scaled(
+            usual * self.per_load(totals.cpu_s) / max(recent.cpu_s, 1e-9),
+            usual * self.per_load(totals.blocked_s) / max(recent.blocked_s, 1e-9),
+        )
+        opening_s = totals.opening_s + totals.closing_s - totals.opening_sampler_s - totals.opening_load_s
+        length = loader.length or (round(totals.fetches / totals.passes) if totals.passes > 1 else None)
+        return Pipeline(
+            workers=self.fed_workers,
+            loads_s=loads_s,
+            cores=min(self.cores, loader.worker_cores or self.cores),
+            prefetch=loader.prefetch_factor,
+            length=length if totals.passes else None,
+            start_s=max(0.0, opening_s / passes - self.per_load(totals.receive_s)) if self.workers else 0.0,
+            warm_up_s=warm_up_s,
+            sampler_s=(totals.sampler_s - totals.opening_sampler_s) / later,
+            opening_sampler_s=totals.opening_sampler_s / passes,
+            receive_s=self.per_load(totals.receive_s),
+            pin_s=self.per_load(totals.pin_s),
+            side_cpu_s=self.per_load(totals.pool_cpu_s),
+        )
+
+    def with_workers(self, workers: int, persistent: bool = False) -> Pipeline:
+        now, loader = self.pipeline, self.loader
+        if not workers:
+            return replace(now, workers=0, start_s=0.0, warm_up_s=0.0, side_cpu_s=0.0)
+        if not self.workers:
+            receive_s = _RECEIVE_S + _RECEIVE_A_PART_S * self.per_load(self.totals.batch_parts)
+            copy_s = self.per_load(self.totals.batch_bytes) / _SHARED_MEMORY_BYTES_PER_S
+            now = replace(now, receive_s=receive_s, side_cpu_s=receive_s + copy_s)
+        if loader.start_method == "fork":
+            start_s = now.start_s + _FORK_S * (workers - self.workers)
+        else:  # each imports torch anew, and they compete for cores
+            crowding = max(1.0, workers / self.cores) / max(1.0, self.workers / self.cores)
+            start_s = (now.start_s if self.workers else _SPAWN_S) * crowding
+        changed = replace(now, workers=workers, start_s=now.start_s if loader.persistent_workers else start_s)
+        changed = replace(
+            changed, start_s=max(changed.start_s, now.start_s * min(1, workers / (self.workers or 1)))
+        )
+        return self.kept_alive(changed) if persistent else changed
+
+    def kept_alive(self, pipeline: Pipeline) -> Pipeline:
+        once = 0.0 if self.started_before else 1 / max(1, self.totals.passes)
+        return replace(pipeline, start_s=once * pipeline.start_s, warm_up_s=once * pipeline.warm_up_s)
+
+    def modelled_wait_s(self, pipeline: Pipeline, consume_s: float) -> float:
+        """A step, where `consume_s` is what a step spends on everything else."""
+        totals, steps = self.totals, self.window.steps
+        first_s, later_s = waits_s(pipeline, round(consume_s / self.batches_a_step, 6))
+        wait_s = (totals.passes * first_s + max(0, totals.fetches - totals.passes) * later_s) / steps
+        if not pipeline.workers:  # workers run beside the GPU anyway, but the host's own loading may too
+            wait_s -= totals.hidden_s * self._hidden_scale / steps
+        return max(0.0, wait_s)

@@ -1,0 +1,84 @@
+"""The report's figures that are no advice: loaders' activity, the GPU's split, and notes."""
+
+from __future__ import annotations
+
+from .._records.names import BETWEEN_STEP_PHASES, COMMUNICATION, FETCH, OTHER, TRANSFER
+from .._records.report import GpuSplit, LoaderActivity, WorkerActivity
+from .._records.window import Window
+from . import worker_count
+from .case import Case
+from .feeds import Feed
+from .gpu_time import GpuTime
+
+
+def _ms(seconds: float) -> float:
+    return round(1e3 * seconds, 4)
+
+
+def per_step_ms(seconds_by_name: dict[str, float], steps: int) -> dict[str, float]:
+    return {
+        name: _ms(seconds / steps) for name, seconds in sorted(seconds_by_name.items(), key=lambda e: -e[1])
+    }
+
+
+def gpu_split(gpu: GpuTime, whole: Window) -> GpuSplit:
+    idle_s = gpu.idle_s
+    logging_s = min(idle_s[OTHER], sum(whole.spans_s.values()) / whole.steps)
+    return GpuSplit(
+        working=_ms(gpu.working_s),
+        waiting_for_data=_ms(idle_s[FETCH] + idle_s[TRANSFER]),
+        waiting_for_host=_ms(gpu.host_idle_s - logging_s),
+        waiting_between_steps=_ms(logging_s + sum(idle_s[phase] for phase in BETWEEN_STEP_PHASES)),
+        waiting_for_ranks=_ms(idle_s[COMMUNICATION]),
+        unknown=_ms(gpu.unknown_s),
+    )
+
+
+def faster_gpu_speedup(case: Case) -> float | None:
+    """If kernels took no time, the step would still hold the GPU's idle time, and the loader's pace."""
+    gpu = case.gpu
+    if gpu is None:
+        return None
+    floor_s = sum(gpu.idle_s.values())
+    if gpu.keeps_up_with_host and "launch-blocking" not in case.setup.debug_modes:
+        reads_s = sum(line.seconds for line in case.lines if line.site.call in ("read", "copy"))
+        floor_s = max(
+            floor_s, case.total_s - gpu.working_s if gpu.has_utilization else case.total_s - reads_s
+        )
+    for feed in case.feeds:
+        if feed.trains and feed.seen_inside:
+            floor_s = max(floor_s, min(case.total_s, feed.modelled_wait_s(feed.pipeline, 0.0)))
+    return round(case.total_s / max(floor_s, 0.01 * case.total_s), 2)
+
+
+def loader_activity(case: Case, feed: Feed, wall_s: float) -> LoaderActivity:
+    """`wall_s` is of the whole run after start-up, as the workers' totals are."""
+    totals, seen = feed.totals, feed.seen_inside
+    workers = []
+    for worker in feed.loader.workers if seen else ():
+        busy_s = worker.cpu_s + worker.runqueue_s + worker.blocked_s
+        span_s = max(wall_s, busy_s)
+        workers.append(
+            WorkerActivity(
+                computing=round(worker.cpu_s / span_s, 3),
+                waiting_for_core=round(worker.runqueue_s / span_s, 3) if case.machine.sees_runqueue else None,
+                blocked=round(worker.blocked_s / span_s, 3),
+                idle=round(1 - busy_s / span_s, 3),
+                batches=worker.batches,
+                memory_bytes=worker.memory_bytes,
+            )
+        )
+    gains = worker_count.gains(case, feed, worker_count.most_workers(case, feed)[0]) if seen else {}
+    handover_s = totals.pack_s + totals.receive_s + totals.pin_s
+    return LoaderActivity(
+        name=feed.name,
+        num_workers=feed.workers,
+        wait_ms=_ms(feed.wait_s),
+        load_ms=_ms(feed.per_load(totals.load_s - totals.collate_s)) if seen else None,
+        collate_ms=_ms(feed.per_load(totals.collate_s)) if seen else None,
+        handover_ms=_ms(feed.per_load(handover_s)) if seen and feed.workers else None,
+        batch_bytes=round(feed.per_load(totals.batch_bytes)) or None,
+        batches_ready=round(totals.ready.mean, 2) if totals.ready else None,
+        workers=workers,
+        speedup_by_workers={count: round(gain, 2) for count, gain in gains.items()},
+    )
