@@ -1,0 +1,47 @@
+"""`region("name")`: a named span that appears in the breakdown."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from typing import Any
+
+from .._probes import cuda
+from .._probes.notes import RegionTime
+from .._probes.patches import is_tracing
+from . import session
+
+_LONGEST_NAME = 80
+
+
+class region(contextlib.ContextDecorator):
+    """Times a block or a function on the training thread. Without a doctor it does nothing."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"a region's name must be a string, not {name!r}")
+        self._name = name
+        self._open: list[tuple[Any, float, int | None]] = []
+
+    def __enter__(self) -> None:
+        if is_tracing() or session.current is None:
+            return
+        monitor = session.current.monitor
+        if monitor.live and threading.get_ident() == monitor.thread_id:
+            range_id = (
+                monitor.guard.run("NVTX", cuda.start_range, self._name)
+                if monitor.devices.emits_nvtx
+                else None
+            )
+            self._open.append((monitor, time.perf_counter(), range_id))
+
+    def __exit__(self, *exception: object) -> None:
+        if is_tracing() or not self._open or threading.get_ident() != self._open[-1][0].thread_id:
+            return
+        monitor, started_s, range_id = self._open.pop()
+        if not self._open:  # a recursive call is inside the outer one's time
+            name = self._name[:_LONGEST_NAME].encode(errors="replace").decode()
+            monitor.timeline.note(RegionTime(name, time.perf_counter() - started_s))
+        if range_id is not None:
+            monitor.guard.run("NVTX", cuda.end_range, range_id)

@@ -1,0 +1,175 @@
+"""One monitor at a time in a process, however many doctors there are."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._diagnosis.diagnose import diagnose
+from .._monitor import console
+from .._monitor.monitor import Monitor
+from .._monitor.options import Options
+from .._probes.guard import cause_of
+from .._records.measurements import Framework, Measurements
+from .._records.report import Report
+from .loops import Loop
+
+
+class Doctor:
+    """What the integrations share: the options, and the report of the run that they last watched."""
+
+    def __init__(
+        self,
+        *,
+        log_dir: str | os.PathLike[str] | None = None,
+        ignore: Iterable[str] = (),
+        nvtx: bool = False,
+        to_loggers: bool = False,
+    ) -> None:
+        """
+        Args:
+            log_dir: Output goes to `<log_dir>/gpu_doctor/`. By default, the run's own log folder.
+            ignore: Advisory codes to leave out.
+            nvtx: Emit phases and regions as NVTX ranges, for Nsight Systems.
+            to_loggers: Also send the scalars to the run's own loggers or trackers.
+        """
+        self._options = Options.checked(log_dir, ignore, nvtx, to_loggers)
+        self._monitor: Monitor | None = None
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """The rest of an integration's constructor."""
+
+    @property
+    def report(self) -> Report:
+        """The diagnosis so far, or of the last run. Before any run it has no steps."""
+        return self._monitor.report if self._monitor else diagnose(Measurements(run_id=""))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A run's threads and hooks stay in the process that runs it.
+        return {name: None if name in ("_monitor", "_run") else value for name, value in vars(self).items()}
+
+
+class Session:
+    """A monitor, and the loop that it watches."""
+
+    def __init__(self, monitor: Monitor, subject: object) -> None:
+        self.monitor = monitor
+        self.subject = subject  # the trainer, accelerator or `watch`
+        self.loop: Loop | None = None
+        self.before_finish: Callable[[], None] = lambda: None
+        self.yields = True  # whether a later run may end this one, which may have been abandoned
+        self.optional = False  # whether it ends in silence when it saw no training
+
+    def finish(self, error: BaseException | None = None, silently_if_idle: bool = False) -> None:
+        global current
+        if current is not self:
+            return
+        current, monitor = None, self.monitor
+        _forget_exit()
+        try:
+            if monitor.live:
+                monitor.guard.run("finding the last step", self.before_finish)
+            if (self.optional or silently_if_idle) and not monitor.begun:
+                monitor.stop()
+            else:
+                monitor.finish(error)
+        except Exception as failure:
+            monitor.guard.run("restoring what was patched", monitor.patches.undo)
+            console.warn(f"GPU Doctor could not finish its report ({cause_of(failure)}).")
+
+
+current: Session | None = None
+# The doctors of `watch` and `gpudoctor run`. They report, and lend options to, any run inside them.
+outer_doctors: list[Doctor] = []
+on_start: list[Callable[[Session], None]] = []
+_exit_finalizer: Any = None
+
+
+def start(
+    doctor: Doctor, framework: Framework, subject: object, install: Callable[[Session], None]
+) -> Session | None:
+    """Start watching `subject`. Returns None if another doctor does so already, or it can't be done."""
+    global current
+    if current is not None:
+        if current.subject is subject:
+            doctor._monitor = current.monitor
+            return None
+        if not current.yields or _runs_on_another_thread(current.monitor):
+            console.say("GPU Doctor watches one run at a time in a process, so this one goes unwatched.")
+            return None
+        current.finish(silently_if_idle=True)
+    options, monitor = doctor._options, None
+    for outer in reversed(outer_doctors):
+        options = options.over(outer._options)
+    try:
+        monitor = Monitor(options, framework)
+        current = session = Session(monitor, subject)
+        install(session)
+        for callback in on_start:
+            callback(session)
+        _finish_at_exit()
+    except Exception as error:
+        current = None
+        if monitor is not None:
+            monitor.guard.run("stopping", monitor.stop)
+        console.warn(f"GPU Doctor could not start ({cause_of(error)}). Training is not affected.")
+        return None
+    for watching in (doctor, *outer_doctors):
+        if not (session.optional and watching._monitor and watching._monitor.begun):
+            watching._monitor = monitor
+    return session
+
+
+def _runs_on_another_thread(monitor: Monitor) -> bool:
+    others = (thread.ident for thread in threading.enumerate() if thread is not threading.current_thread())
+    return monitor.thread_id in others
+
+
+def _finish_current() -> None:
+    if current is not None:
+        current.finish(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+
+def _after_cell(result: Any) -> None:
+    """A notebook never exits, so a run that has begun ends with its cell."""
+    if current is not None and current.monitor.begun and current.yields:
+        current.finish(getattr(result, "error_in_exec", None))
+
+
+def _notebook_events() -> Any:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return shell and shell.events
+
+
+def _finish_at_exit() -> None:
+    global _exit_finalizer
+    atexit.register(_finish_current)
+    if multiprocessing.parent_process() is not None:  # such a process skips atexit
+        _exit_finalizer = multiprocessing.util.Finalize(None, _finish_current, exitpriority=100)
+    if events := _notebook_events():
+        events.register("post_run_cell", _after_cell)
+
+
+def _forget_exit() -> None:
+    atexit.unregister(_finish_current)
+    if _exit_finalizer is not None:
+        _exit_finalizer.cancel()
+    if (events := _notebook_events()) and _after_cell in events.callbacks["post_run_cell"]:
+        events.unregister("post_run_cell", _after_cell)
+
+
+def _forget_in_child() -> None:
+    global current
+    if current is not None:
+        current.monitor.forget_in_child()
+        current = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,120 @@
+"""The background thread that samples the training thread and the machine, and folds finished steps."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+
+from .._probes import stacks
+from .._probes.guard import Guard
+from .._probes.host import HostProbe
+from .._probes.lines import Sampled, SiteTable
+from .._probes.loader_log import LoaderBook
+from .._probes.notes import Readings
+from .._probes.recorder import Recorder
+from .._probes.timeline import Step, Timeline
+from .._records import names
+from .._records.window import Window
+from .own_cost import OwnCost, Pacer
+
+_SAMPLER = "the stack sampler"
+_FOLD_EVERY_S = 0.1
+# Beyond this backlog, folding stops making way for training, so that memory stays bounded.
+_MOST_BACKLOG_STEPS = 2000
+
+
+class Collector:
+    """Create it on the training thread."""
+
+    def __init__(self, timeline: Timeline, guard: Guard, cost: OwnCost) -> None:
+        self.inbox: deque[Step] = deque()
+        self.new_windows: deque[Window] = deque(maxlen=512)  # for the curves
+        self.lock = threading.Lock()  # held while the recorder, the sites or the book change
+        self.sites = SiteTable()
+        self.book = LoaderBook(self.sites)
+        self.recorder = Recorder(self.sites, timeline.mark.host_s, self.new_windows.append)
+        self.sampler = stacks.StackSampler()
+        self.host = guard.run("reading the machine", HostProbe)
+        self._timeline, self._guard, self._cost = timeline, guard, cost
+        self._training_since_s: float | None = None
+        self._due_s = dict.fromkeys(("fold", "host", "slow"), 0.0)
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="gpu-doctor-collector", daemon=True)
+
+    def age_s(self) -> float:
+        """Since the end of the first step."""
+        return 0.0 if self._training_since_s is None else time.perf_counter() - self._training_since_s
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Stop sampling. Call it before the last step is cut, so that its notes are not lost."""
+        self._stop.set()
+        if self._thread.is_alive():
+            self._thread.join(2.0)
+        if self._training_since_s is not None:
+            self._poll_host()
+
+    def fold(self, pace: Pacer | None = None) -> None:
+        inbox = self.inbox
+        while inbox:
+            with self.lock:
+                for _ in range(min(16, len(inbox))):
+                    step = inbox.popleft()
+                    self._cost.marks += len(step.marks)
+                    self._guard.run("the recorder", self.recorder.add, step)
+            if pace and len(inbox) < _MOST_BACKLOG_STEPS:
+                pace()
+
+    def _run(self) -> None:
+        while not self._stop.is_set():
+            if self._training_since_s is None or _SAMPLER in self._guard.failures:
+                self._idle(0.02)
+                continue
+            gap_s = stacks.interval_s(self.age_s()) * self._cost.thinning
+            sample = self._guard.run(_SAMPLER, self.sampler.sample, gap_s, self._timeline, "mark", self._idle)
+            if sample and not self._stop.is_set():
+                self._timeline.note(Sampled(sample, self.sites))
+            self._chores()
+
+    def _idle(self, seconds: float) -> None:
+        end_s = time.perf_counter() + seconds
+        while (left_s := end_s - time.perf_counter()) > 0 and not self._stop.wait(min(left_s, 0.3)):
+            if left_s > 0.3 or self._training_since_s is None or _SAMPLER in self._guard.failures:
+                self._chores()
+
+    def _chores(self) -> None:
+        if not self._is_due("fold", _FOLD_EVERY_S):
+            return
+        self.fold(Pacer())
+        self._cost.note_this_thread()
+        if not self._timeline.steps:
+            return
+        if self._training_since_s is None:
+            self._training_since_s = time.perf_counter()
+        age_s = self.age_s()
+        self._cost.review(age_s)
+        if self._is_due("host", 0.25 if age_s < 10 else 1.0 if age_s < 60 else 3.0):
+            self._poll_host()
+        if self._is_due("slow", 0.5 if age_s < 5 else 2.0 if age_s < 60 else 10.0):
+            if workers_bytes := self._guard.run("reading the workers' memory", self.book.poll_one_worker):
+                self._timeline.note(Readings({names.WORKERS_BYTES: workers_bytes}))
+            if self.host and (disks := self._guard.run("reading the disks", self.host.disks)):
+                self._timeline.note(Readings(disks))
+
+    def _is_due(self, chore: str, every_s: float) -> bool:
+        now_s = time.perf_counter()
+        if now_s < self._due_s[chore]:
+            return False
+        self._due_s[chore] = now_s + every_s
+        return True
+
+    def _poll_host(self) -> None:
+        if self.host is None:
+            return
+        if use := self._guard.run("reading CPU use", self.host.cpu_use, self._cost.background_s):
+            self._timeline.note(use)
+        if memory := self._guard.run("reading memory use", self.host.memory):
+            self._timeline.note(Readings(memory))

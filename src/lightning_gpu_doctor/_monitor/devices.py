@@ -1,0 +1,148 @@
+"""Starts the probes that fit the device, once training has shown which device that is."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any
+
+from .._probes import cuda
+from .._probes.device_clock import DeviceClock
+from .._probes.gpu_memory import GpuMemoryProbe
+from .._probes.guard import Guard
+from .._probes.notes import Readings
+from .._probes.nvml import Nvml
+from .._probes.timeline import Mark, Step, Timeline
+from .._records.measurements import Card
+from .own_cost import OwnCost
+
+_CLOCK = "timing with CUDA events"
+_MEMORY = "reading GPU memory"
+_NVML = "reading the GPU through NVML"
+# NVML reports the recent past, which at first is start-up.
+_NVML_SETTLE_S = 0.5
+_STEPS_A_BURST = 64
+
+
+class DeviceWatch:
+    def __init__(self, timeline: Timeline, guard: Guard, cost: OwnCost, nvtx: bool) -> None:
+        self.kind = "cpu"
+        self.memory: GpuMemoryProbe | None = None
+        self.unused_cards: list[str] = []
+        self._timeline, self._guard, self._cost = timeline, guard, cost
+        self._wants_nvtx = nvtx
+        self._range_id: int | None = None
+        self._indices: list[int] = []
+        self._cards: list[tuple[int, Card, str | None]] = []
+        self._events: cuda.CudaEvents | None = None
+        self._clock: DeviceClock | None = None
+        self._nvml: Nvml | None = None
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._guard.run, args=(_NVML, self._read_nvml), daemon=True)
+        self._thread.name = "gpu-doctor-nvml"
+
+    @property
+    def emits_nvtx(self) -> bool:
+        return self._wants_nvtx and self.kind == "cuda" and "NVTX" not in self._guard.failures
+
+    def notice(self, tensor: Any) -> None:
+        """Take the device of a loss or a parameter. The first accelerator seen is the run's."""
+        kind, index = cuda.device_of(tensor)
+        if self.kind != "cpu" or kind in ("cpu", "meta"):
+            return
+        self.kind = kind
+        if kind == "cuda":
+            self.notice_cards([index])
+            self.memory = GpuMemoryProbe(self._timeline, index, cuda.card(index)[0].memory_bytes or 0)
+            self._events = cuda.CudaEvents(index)
+            self._clock = DeviceClock(self._events)
+            self._timeline.on_mark = self._on_mark
+
+    def notice_cards(self, indices: list[int]) -> None:
+        for index in indices:
+            if index not in self._indices:
+                self._indices.append(index)
+                self._cards.append((index, *cuda.card(index)))
+
+    def before_backward(self) -> None:
+        if self._events is not None:
+            self._guard.run(_CLOCK, self._follow_stream, self._events)
+        if self.memory is not None:
+            self._guard.run(_MEMORY, self.memory.before_backward)
+
+    def after_step(self, final: bool = False) -> None:
+        if self.memory is not None:
+            self._guard.run(_MEMORY, self.memory.after_step, final)
+        if self._clock is not None:
+            self._clock.recording = self._timeline.steps // _STEPS_A_BURST % self._cost.thinning == 0
+
+    def exchange(self, step: Step) -> list[Step]:
+        """Take a step that the host has finished, and return the steps that are ready to record."""
+        clock = self._clock
+        if clock is None:
+            return [step]
+        clock.submit(step)
+        finished = self._guard.run(_CLOCK, clock.finished_steps)
+        return clock.abandon() if finished is None else finished
+
+    def last_steps(self) -> list[Step]:
+        self._timeline.on_mark = None
+        self._guard.run("NVTX", self._switch_range, None)
+        clock, self._clock = self._clock, None
+        return (
+            [] if clock is None else (self._guard.run(_CLOCK, clock.finished_steps) or []) + clock.abandon()
+        )
+
+    def _follow_stream(self, events: cuda.CudaEvents) -> None:
+        if not events.capturing():
+            events.follow_current_stream()
+
+    def _on_mark(self, previous: Mark, mark: Mark) -> None:
+        if self._clock is not None:
+            self._guard.run(_CLOCK, self._clock.on_mark, previous, mark)
+        if self._wants_nvtx and mark.phase is not previous.phase:
+            self._guard.run("NVTX", self._switch_range, mark.phase)
+
+    def _switch_range(self, name: str | None) -> None:
+        if self._range_id is not None:
+            cuda.end_range(self._range_id)
+        self._range_id = None if name is None else cuda.start_range(name)
+
+    def start_sampling(self) -> None:
+        self._thread.start()
+
+    def stop_sampling(self) -> None:
+        self._stop.set()
+        if self._thread.is_alive():
+            self._thread.join(1.0)
+        if self._thread.is_alive():
+            self._guard.complain(_NVML, "NVML stopped answering, so GPU figures are missing from then on.")
+
+    def _read_nvml(self) -> None:
+        nvml = self._nvml = Nvml()
+        try:
+            if self.kind != "cuda":
+                self.unused_cards = nvml.visible_cards() if self.kind == "cpu" else []
+                return
+            nvml.follow(self._cards)
+            started_s, gap_s = time.perf_counter(), _NVML_SETTLE_S
+            while nvml.missing is None and not self._stop.wait(gap_s):
+                self._timeline.note(Readings(nvml.sample()))
+                self._cost.note_this_thread()
+                gap_s = 0.25 if time.perf_counter() - started_s < 30 else min(4.0, self._cost.thinning)
+        finally:
+            nvml.close()
+
+    def cards(self) -> list[Card]:
+        return (self._nvml.cards() if self._nvml else []) or [card for _, card, _ in self._cards]
+
+    def missing(self) -> str | None:
+        if self.kind == "cpu":
+            return "Training runs on the CPU, so there are no GPU figures."
+        if self.kind != "cuda":
+            return (
+                f"On {self.kind} all times are the host's: queued work counts for the phase that waits for "
+                "it."
+            )
+        reason = self._nvml.missing if self._nvml else None
+        return reason and f"{reason}, so there is no GPU utilization, power or temperature."

@@ -1,0 +1,73 @@
+"""Keeps what is known of the run's set-up and batches up to date, from the training thread."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from .._probes import batches, setup
+from .._records.measurements import Card, Framework, Setup
+
+_MOST_SHAPES = 16
+_MODES_EVERY_S = 0.2
+_PRECISION_EVERY_S = 60.0
+# A profiler on a schedule is on now and then. One that was left on is on nearly always.
+_LEFT_ON_SHARE = 0.8
+
+
+class Facts:
+    def __init__(self, framework: Framework) -> None:
+        self.declared_precision: str | None = None
+        self.shapes: tuple[tuple[int, ...], ...] = ()
+        self.batch_bytes: int | None = None
+        self._names: list[str] = []
+        self._setup = Setup(framework)
+        self._graph_precision: str | None = None
+        self._modes: Counter[str] = Counter()
+        self._mode_polls = 0
+        self._modes_due_s = self._precision_due_s = 0.0
+
+    def update(self, **fields: Any) -> None:
+        self._setup = replace(self._setup, **fields)
+
+    def note_batch(self, batch: Any) -> None:
+        parts = batches.arrays(batch, _MOST_SHAPES)
+        shapes = tuple([part.shape for _, part in parts])
+        if shapes != self.shapes:
+            self.shapes, self._names = shapes, [name for name, _ in parts]
+            self.batch_bytes = batches.byte_count(parts) or None
+
+    def note_loss(self, loss: Any) -> None:
+        now_s = time.perf_counter()
+        if now_s < self._modes_due_s:
+            return
+        self._modes_due_s = now_s + _MODES_EVERY_S
+        self._mode_polls += 1
+        self._modes.update(setup.debug_modes())
+        if now_s >= self._precision_due_s:
+            self._precision_due_s = now_s + _PRECISION_EVERY_S
+            self._graph_precision = setup.precision_of_graph(loss) or self._graph_precision
+            self.update(torch_threads=torch.get_num_threads(), cudnn_benchmark=torch.backends.cudnn.benchmark)
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        self.update(optimizer=type(optimizer).__name__, optimizer_mode=setup.optimizer_mode(optimizer))
+
+    def batch_description(self) -> str:
+        return batches.describe(self._names, self.shapes)
+
+    def setup(self, device: str, cards: list[Card]) -> Setup:
+        precision = self._graph_precision or self.declared_precision
+        has_tf32 = bool(cards) and (cards[0].capability or (0, 0)) >= (8, 0)
+        modes = self._modes.copy().items()
+        return replace(
+            self._setup,
+            device=device,
+            precision="tf32" if precision == "fp32" and has_tf32 and setup.uses_tf32() else precision,
+            debug_modes=sorted(mode for mode, polls in modes if polls >= _LEFT_ON_SHARE * self._mode_polls),
+            versions=setup.versions(),
+            variables=setup.variables(),
+        )

@@ -1,0 +1,251 @@
+"""One run's life cycle. Integrations mark phases on its timeline, and it does the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._outputs import terminal
+from .._probes.guard import Guard
+from .._probes.interpreter import CollectionProbe, CompileProbe
+from .._probes.loaders import LoaderProbe, Loop
+from .._probes.patches import Patches
+from .._probes.recorder import DROPPED
+from .._probes.timeline import Step, Timeline
+from .._records.measurements import Framework, Machine, Measurements
+from .._records.names import OTHER
+from .._records.report import Report
+from . import console, ranks
+from .collector import Collector
+from .devices import DeviceWatch
+from .facts import Facts
+from .options import Options
+from .own_cost import OwnCost
+from .publisher import Publisher
+
+# No compilation fits into a quicker step, so those don't ask.
+_QUICKEST_COMPILE_S = 0.005
+_count_graph_nodes: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", int)
+
+
+class Monitor:
+    """Create it on the training thread, and call it there."""
+
+    def __init__(self, options: Options, framework: Framework) -> None:
+        self.options = options
+        self.run_id = f"{time.strftime('%Y-%m-%dT%H-%M-%S')}-{os.urandom(2).hex()}"
+        self.thread_id = threading.get_ident()
+        self.live = True
+        self.begun = False
+        self.rank, self.world_size = 0, 1
+        self.local_ranks: int | None = None
+        self.updates = 0
+        self.find_log_dir: Callable[[], str | None] = lambda: None
+        self.after_step: Callable[[], None] | None = None
+        self._outbox = console.Outbox()
+        self._cost = OwnCost()
+        self.guard = Guard(self._outbox.warn)
+        self.patches = Patches()
+        self.facts = Facts(framework)
+        self.timeline = Timeline(self._on_step)
+        self.devices = DeviceWatch(self.timeline, self.guard, self._cost, options.nvtx)
+        self.collector = Collector(self.timeline, self.guard, self._cost)
+        self._publisher = Publisher(self._measure, self.collector, self.guard, self._outbox, self._cost)
+        self._compiles = self.guard.run("watching torch.compile", CompileProbe, self.timeline)
+        self._graph_nodes = _count_graph_nodes()
+        self._has_optimizer = self._finished = False
+        self._error: str | None = None
+        self._out_of_memory_shapes: str | None = None
+        self._final: Report | None = None
+
+    def start(self, loop: Loop) -> None:
+        def sampling() -> tuple[float, float]:
+            return self.collector.age_s(), self._cost.thinning
+
+        loaders = LoaderProbe(self.timeline, self.collector.book, self.guard, sampling)
+        self.guard.run("the DataLoader probe", loaders.install, self.patches, loop)
+        self.guard.run("watching garbage collection", CollectionProbe, self.timeline, self.patches)
+        self.collector.start()
+
+    @property
+    def report(self) -> Report:
+        if self._final is None:
+            self.collector.fold()
+        return self._final or self._publisher.report()
+
+    @property
+    def folder(self) -> Path | None:
+        return self._publisher.folder
+
+    def take_scalars(self) -> dict[str, float] | None:
+        """The newest point of the curves, once, if the user wants it in their own loggers too."""
+        scalars, self._publisher.latest_scalars = self._publisher.latest_scalars, None
+        return scalars if self.options.to_loggers else None
+
+    def note_batch(self, batch: Any) -> None:
+        self.guard.run("reading the batch's shapes", self.facts.note_batch, batch)
+
+    def before_backward(self, loss: Any) -> None:
+        step = self.timeline.step
+        step.backward_calls += 1
+        step.shapes = self.facts.shapes
+        if not self.begun:
+            self.guard.run("finding the device", self.devices.notice, loss)
+            self._begin()
+        self.guard.run("reading the set-up", self.facts.note_loss, loss)
+        self.devices.before_backward()
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        self.timeline.step.optimizer_calls += 1
+        if not self._has_optimizer:
+            self._has_optimizer = True
+            self.guard.run("reading the optimizer", self._read_optimizer, optimizer)
+
+    def end_step(self, axis_step: int | None = None) -> None:
+        started_s, timeline = time.perf_counter(), self.timeline
+        step = timeline.step
+        step.shapes = self.facts.shapes
+        self.updates += step.optimizer_calls > 0
+        nodes = _count_graph_nodes()
+        step.graph_nodes, self._graph_nodes = nodes - self._graph_nodes, nodes
+        if self._compiles and started_s - step.marks[0].host_s > _QUICKEST_COMPILE_S:
+            self.guard.run("watching torch.compile", self._compiles.poll)
+        self.devices.after_step()
+        timeline.cut(1, (self.updates or timeline.steps + 1) if axis_step is None else axis_step)
+        if timeline.steps == 1:
+            self._begin()
+            self.guard.run("starting NVML's thread", self.devices.start_sampling)
+        else:
+            self._cost.inline_s += time.perf_counter() - started_s
+        if self._outbox.waiting:
+            self._outbox.deliver()
+        if self.after_step:
+            self.after_step()
+
+    def stop(self) -> None:
+        """End the measurement and take every patch back."""
+        if not self.live:
+            return
+        self.live = False
+        last = self.timeline.mark
+        if last.phase is OTHER and last.within is None and last.owner is None:
+            last.phase = DROPPED  # whatever the script did after training
+        self.timeline.leave(1)
+        self.timeline.set_within(None)
+        self.timeline.enter(DROPPED)
+        self.guard.run("restoring what was patched", self.patches.undo)
+        self.devices.stop_sampling()
+        self.devices.after_step(final=True)
+        self.collector.stop()
+        self.timeline.cut(0)
+        self.collector.inbox.extend(self.devices.last_steps())
+        self.collector.fold()
+        with self.collector.lock:
+            self.guard.run("the recorder", self.collector.recorder.flush)
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """Stop, write the last report and print the summary."""
+        if self._finished:
+            return
+        self.stop()
+        self._finished = True
+        if error is not None:
+            self._error = type(error).__name__
+            if "OutOfMemory" in self._error or (
+                isinstance(error, RuntimeError) and "out of memory" in str(error)
+            ):
+                self._out_of_memory_shapes = self.facts.batch_description()
+        if not self.begun:
+            self._take_position()
+        log_dir = None if self.begun else self._log_dir()
+        self._final = self._publisher.finish(log_dir, self.run_id, writes=self.rank == 0)
+        if self._final is not None:
+            text = self.guard.run("the summary", terminal.summary, self._final, self.folder, console.width())
+            if text:
+                self._outbox.say(text)
+        self._outbox.deliver()
+        self.after_step, self.find_log_dir = None, lambda: None  # they hold on to the user's model
+
+    def forget_in_child(self) -> None:
+        """A forked process has none of the threads, and must not report the parent's run."""
+        self.live, self._finished = False, True
+        self.timeline.on_mark = None
+        with contextlib.suppress(Exception):
+            self.patches.undo()
+
+    def _on_step(self, step: Step) -> None:
+        self.collector.inbox.extend(self.devices.exchange(step))
+
+    def _read_optimizer(self, optimizer: Any) -> None:
+        self.facts.note_optimizer(optimizer)
+        parameters = optimizer.param_groups[0]["params"]
+        if parameters and not self.timeline.steps:
+            self.devices.notice(parameters[0])
+
+    def _log_dir(self) -> str | None:
+        return self.options.log_dir or self.guard.run("finding the log folder", self.find_log_dir)
+
+    def _take_position(self) -> None:
+        self.rank, self.world_size = ranks.position()
+        self._outbox.muted = self.rank > 0
+
+    def _begin(self) -> None:
+        """By the first backward, the script has set up its ranks, loggers and compiler."""
+        if self.begun:
+            return
+        self.begun = True
+        self._take_position()
+        if self.world_size > 1:
+            self.guard.run("the exchange between ranks", self._join_ranks)
+        self.guard.run("hiding from torch.compile", self.patches.hide)
+        remark = " (no GPU in use, so no GPU figures)" if self.devices.kind == "cpu" else ""
+        self.guard.run(
+            "reporting", self._publisher.start, self._log_dir(), self.run_id, self.rank == 0, remark
+        )
+        self._outbox.deliver()
+
+    def _join_ranks(self) -> None:
+        self._publisher.ranks = ranks.RankExchange(ranks.job_store(), self.rank, self.world_size, self._cost)
+
+    def _measure(self) -> Measurements:
+        collector, devices, guard = self.collector, self.devices, self.guard
+        with collector.lock:
+            startup, windows = collector.recorder.snapshot()
+            sites = collector.sites.sites()
+            loaders = [log.record() for log in collector.book.logs]
+            exchanges_s = list(collector.recorder.recent_exchanges_s)
+        host, cards = collector.host, devices.cards()
+        machine = host and guard.run("reading the machine", host.machine, self.world_size, self.local_ranks)
+        return Measurements(
+            run_id=self.run_id,
+            setup=self.facts.setup(devices.kind, cards),
+            machine=machine or Machine(os.cpu_count() or 1, os.cpu_count() or 1, sees_runqueue=False),
+            startup=startup,
+            windows=windows,
+            sites=sites,
+            loaders=loaders,
+            batch_shapes=self.facts.batch_description(),
+            batch_bytes=self.facts.batch_bytes,
+            recent_exchanges_s=exchanges_s,
+            cards=cards,
+            unused_cards=devices.unused_cards,
+            gpu_memory=devices.memory.record() if devices.memory else None,
+            rank=self.rank,
+            world_size=self.world_size,
+            finished=self._finished,
+            error=self._error,
+            out_of_memory_shapes=self._out_of_memory_shapes,
+            missing=[
+                *filter(None, [devices.missing() if self.begun else None]),
+                *guard.failures.copy().values(),
+            ],
+            own_cost_share=self._cost.share(),
+            ignore=sorted(self.options.ignore),
+        )

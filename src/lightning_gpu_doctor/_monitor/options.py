@@ -1,0 +1,64 @@
+"""The options that every integration takes."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .._records.codes import CODES
+
+
+@dataclass(frozen=True)
+class Options:
+    log_dir: str | None = None
+    ignore: frozenset[str] = frozenset()
+    nvtx: bool = False
+    to_loggers: bool = False
+
+    @classmethod
+    def checked(cls, log_dir: object, ignore: object, nvtx: object, to_loggers: object) -> Options:
+        return cls(_folder(log_dir), _codes(ignore), _flag("nvtx", nvtx), _flag("to_loggers", to_loggers))
+
+    def over(self, outer: Options) -> Options:
+        """These options, with those of a doctor around this one filling the gaps."""
+        return Options(
+            self.log_dir or outer.log_dir,
+            self.ignore | outer.ignore,
+            self.nvtx or outer.nvtx,
+            self.to_loggers or outer.to_loggers,
+        )
+
+
+def _folder(log_dir: object) -> str | None:
+    if log_dir is None:
+        return None
+    if not isinstance(log_dir, (str, os.PathLike)):
+        raise TypeError(f"log_dir must be a path or None, not {log_dir!r}")
+    path = os.fsdecode(log_dir)
+    if not path or "\0" in path:
+        raise ValueError(f"log_dir must name a folder, not {path!r}")
+    if os.path.isfile(path):
+        raise ValueError(f"log_dir must be a folder, but {path!r} is a file")
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def _codes(ignore: object) -> frozenset[str]:
+    if ignore is None:
+        return frozenset()
+    if not isinstance(ignore, Iterable):
+        raise TypeError(f"ignore must be a list of advisory codes, not {ignore!r}")
+    codes = [ignore] if isinstance(ignore, str) else list(ignore)
+    for code in codes:
+        if code not in CODES:
+            nearest = difflib.get_close_matches(str(code), CODES, n=1)
+            hint = f"Did you mean {nearest[0]!r}?" if nearest else "`gpudoctor explain` lists the codes."
+            raise ValueError(f"ignore: {code!r} is not an advisory code. {hint}")
+    return frozenset(codes)
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value

@@ -1,0 +1,174 @@
+"""The background thread that diagnoses the run from time to time, and publishes the result."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from .._diagnosis import curves, rank_summary
+from .._diagnosis.diagnose import diagnose
+from .._outputs import terminal
+from .._probes.guard import Guard, cause_of
+from .._records.measurements import Measurements
+from .._records.report import Report
+from .collector import Collector
+from .console import Outbox
+from .own_cost import OwnCost, Pacer
+from .ranks import RankExchange
+from .writer import Writer
+
+_FIRST_REPORTS_S = (1.0, 5.0, 10.0, 20.0)
+_LEAST_GAP_S = 30.0
+_GAP_OVER_COST = 400
+_CURVES_EVERY_S = 5.0
+# Rank 0 reports a little later than the others, so that it finds their summaries.
+_RANK_ZERO_DELAY_S = 1.0
+_EARLIEST_WARNING_S = 15.0
+_LAST_WRITE_TIMEOUT_S = 10.0
+
+
+def _no_pause() -> None:
+    pass
+
+
+class Publisher:
+    def __init__(
+        self,
+        measure: Callable[[], Measurements],
+        collector: Collector,
+        guard: Guard,
+        outbox: Outbox,
+        cost: OwnCost,
+    ) -> None:
+        self.ranks: RankExchange | None = None
+        self.latest_scalars: dict[str, float] | None = None
+        self._measure, self._collector, self._guard = measure, collector, guard
+        self._outbox, self._cost = outbox, cost
+        self._writer: Writer | None = None
+        self._axis_step = 0
+        self._suspected: set[tuple[str, str | None]] = set()
+        self._raised: set[tuple[str, str | None]] = set()
+        self._final: Report | None = None
+        self._opened, self._stop = threading.Event(), threading.Event()
+        self._ending = False
+        self._thread: threading.Thread | None = None
+
+    @property
+    def folder(self) -> Path | None:
+        return self._writer.path if self._writer else None
+
+    def start(self, log_dir: str | None, run_id: str, writes: bool, remark: str) -> None:
+        def run() -> None:
+            if writes:
+                self._open(log_dir, run_id, remark)
+            self._opened.set()
+            self._guard.run("reporting during the run", self._report_until_stopped)
+            self._stop.wait()
+            self._guard.run("writing the last report", self._write_final)
+
+        self._thread = threading.Thread(target=run, name="gpu-doctor-publisher", daemon=True)
+        self._thread.start()
+        self._opened.wait(0.5)  # a slow folder only delays the announcement
+
+    def report(self, pause: Callable[[], None] = _no_pause, exchange: bool = False) -> Report:
+        measurements = self._measure()
+        report = diagnose(measurements, pause, self._guard.fail)
+        ranks = self.ranks
+        if ranks is None:
+            return report
+        own = rank_summary.summarize(report)
+        if exchange:
+            ranks.exchange(own, measurements.finished)
+        if measurements.rank or own is None:
+            return report
+        missing = list(measurements.missing)
+        if ranks.failure:
+            missing.append(f"The other ranks' summaries could not be read ({cause_of(ranks.failure)}).")
+        summaries = rank_summary.shortened([own, *ranks.summaries()])
+        merged = replace(measurements, ranks=summaries, silent_ranks=ranks.silent_ranks(), missing=missing)
+        return diagnose(merged, pause, self._guard.fail)
+
+    def finish(self, log_dir: str | None, run_id: str, writes: bool) -> Report | None:
+        """Diagnose the whole run on the calling thread, and wait a while for it to be written."""
+        self._ending = True
+        try:
+            self._final = self._guard.run("the last diagnosis", self.report, _no_pause, True)
+        finally:
+            self._stop.set()
+        if self._thread is not None:
+            self._thread.join(_LAST_WRITE_TIMEOUT_S)
+            if self._thread.is_alive():
+                self._guard.complain(
+                    "the log folder", "The log folder is so slow that the report is unfinished."
+                )
+        elif writes:
+            self._writer = self._guard.run("opening the log folder", Writer, log_dir, run_id, self._guard)
+            self._guard.run("writing the last report", self._write_final)
+        if self._final is not None:
+            self._guard.run("raising advisories", self._raise_warnings, self._final)
+        return self._final
+
+    def _open(self, log_dir: str | None, run_id: str, remark: str) -> None:
+        self._writer = self._guard.run("opening the log folder", Writer, log_dir, run_id, self._guard)
+        if self._writer:
+            self._outbox.say(f"GPU Doctor is writing to {self._writer.path}{remark}")
+
+    def _report_until_stopped(self) -> None:
+        delay_s = _RANK_ZERO_DELAY_S if self.ranks and self._writer else 0.0
+        due_s, curves_due_s = _FIRST_REPORTS_S[0], 0.0
+        while not self._stop.wait(min(1.0, max(0.05, due_s + delay_s - self._collector.age_s()))):
+            age_s, started_s = self._collector.age_s(), time.thread_time()
+            if age_s >= due_s + delay_s and not self._ending:
+                pace = Pacer()
+                report = self.report(pace, exchange=True)
+                if age_s >= _FIRST_REPORTS_S[2]:
+                    self._raise_warnings(report, confirmed_only=True)
+                self._write(report, pace)
+                # Ranks keep to one beat whatever their diagnosis costs, or they would seem silent.
+                cost_s = 0.0 if self.ranks and not self._writer else time.thread_time() - started_s
+                later_s = due_s + max(_LEAST_GAP_S, _GAP_OVER_COST * cost_s)
+                due_s = next((s for s in _FIRST_REPORTS_S if s > age_s), max(later_s, age_s + 1))
+            elif age_s >= curves_due_s:
+                curves_due_s = age_s + _CURVES_EVERY_S
+                self._write(None, Pacer())
+            self._cost.note_this_thread()
+
+    def _write_final(self) -> None:
+        self._write(self._final, _no_pause)
+        if self._writer:
+            self._writer.flush(final=True)
+
+    def _write(self, report: Report | None, pause: Callable[[], None]) -> None:
+        windows, writer = self._collector.new_windows, self._writer
+        if writer is None:
+            windows.clear()
+            return
+        while windows:
+            window = windows.popleft()
+            workers = {log.name: log.settings.num_workers for log in self._collector.book.logs}
+            self._axis_step = max(self._axis_step, window.last_axis_step)
+            if scalars := self._guard.run("drawing the curves", curves.scalars, window, workers):
+                writer.add_scalars(scalars, self._axis_step)
+                self.latest_scalars = scalars
+            pause()
+        if report is not None:
+            if spread := curves.rank_scalars(report):
+                writer.add_scalars(spread, self._axis_step)
+            writer.add_report(report, self._axis_step, pause)
+        writer.flush()
+
+    def _raise_warnings(self, report: Report, confirmed_only: bool = False) -> None:
+        """While the run lasts, a finding has to stand in two diagnoses in a row."""
+        found = {(a.code, a.target): a for a in report.advisories if a.severity != "info"}
+        for key, advisory in found.items():
+            confirmed = key in self._suspected and self._collector.age_s() >= _EARLIEST_WARNING_S
+            if key not in self._raised and (confirmed or not confirmed_only):
+                self._raised.add(key)
+                text = terminal.warning_text(advisory)
+                # At the end the summary follows at once, with the details.
+                self._outbox.warn(text if confirmed_only else text.splitlines()[0])
+        self._suspected = set(found)

@@ -1,0 +1,154 @@
+"""Carries each rank's summary to rank 0, through a private client of the job's key-value store."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import itertools
+import os
+import threading
+import time
+from typing import Any
+
+import msgspec
+import torch.distributed as dist
+
+from .._records.measurements import RankSummary
+from .own_cost import OwnCost, Pacer
+
+_STORE_TIMEOUT = datetime.timedelta(seconds=5)
+_FINAL_WAIT_S = 2.0
+_MISSED_READS_TO_BE_SILENT = 4
+_KEYS_A_REQUEST = 64
+# Ranks start their runs in the same order, so this tells a summary from that of an earlier `fit`.
+_run_numbers = itertools.count()
+
+
+class Letter(msgspec.Struct, array_like=True):
+    run: str
+    number: int
+    final: bool
+    summary: RankSummary
+
+
+def position() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def job_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _private_client(store: Any) -> Any:
+    """The job's own client would make training wait for our requests."""
+    if hasattr(store, "clone"):
+        return store.clone()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    host = getattr(store, "host", None) or os.environ["MASTER_ADDR"]
+    port = getattr(store, "port", None) or int(os.environ["MASTER_PORT"])
+    return dist.TCPStore(host, port, None, False, _STORE_TIMEOUT)
+
+
+def key_of(rank: int) -> str:
+    return f"gpu_doctor/{rank}"
+
+
+class RankExchange:
+    """A store can hang, so only this object's thread talks to it, and nobody waits long for that."""
+
+    def __init__(self, store: Any, rank: int, world_size: int, cost: OwnCost) -> None:
+        self.run = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_run_numbers)}"
+        self.failure: Exception | None = None
+        self._store, self._rank, self._world_size, self._cost = store, rank, world_size, cost
+        self._letters: dict[int, Letter] = {}
+        self._missed_reads: dict[int, int] = {}
+        self._present: set[int] = set()
+        self._outgoing: Letter | None = None
+        self._numbers = itertools.count()
+        self._final = False
+        self._wake, self._done = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="gpu-doctor-ranks", daemon=True)
+        self._thread.start()
+
+    def exchange(self, summary: RankSummary | None, final: bool) -> None:
+        """Send this rank's summary, or on rank 0 read the others'."""
+        if summary is not None:
+            self._outgoing = Letter(self.run, next(self._numbers), final, summary)
+        self._final |= final
+        self._done.clear()
+        self._wake.set()
+        if final:
+            self._thread.join(_FINAL_WAIT_S + 1)
+        elif self._thread.is_alive():
+            self._done.wait(5.0)
+
+    def summaries(self) -> list[RankSummary]:
+        return [letter.summary for _, letter in sorted(self._letters.copy().items())]
+
+    def silent_ranks(self) -> list[int]:
+        return [
+            rank
+            for rank, letter in sorted(self._letters.copy().items())
+            if not letter.final and (self._final or self._missed_reads[rank] >= _MISSED_READS_TO_BE_SILENT)
+        ]
+
+    def _serve(self) -> None:
+        try:
+            client, self._store = _private_client(self._store), None
+            client.set_timeout(_STORE_TIMEOUT)
+            final = False
+            while not final:
+                self._wake.wait()
+                self._wake.clear()
+                final = self._final
+                if self._rank == 0:
+                    self._read_finals(client) if final else self._read(client)
+                elif self._outgoing is not None:
+                    client.set(key_of(self._rank), msgspec.msgpack.encode(self._outgoing))
+                    client.check([key_of(self._rank)])  # `set` returns before the store has it
+                self._cost.note_this_thread()
+                self._done.set()
+        except Exception as error:  # the store lives in a process that may have ended
+            self.failure = error
+            self._done.set()
+
+    def _read_finals(self, client: Any) -> None:
+        deadline_s = time.perf_counter() + _FINAL_WAIT_S
+        while self._read(client) and time.perf_counter() < deadline_s:
+            time.sleep(0.05)
+
+    def _read(self, client: Any) -> bool:
+        """Returns whether any rank has yet to send its last summary."""
+        pace = Pacer()
+        done = {rank for rank, letter in self._letters.items() if letter.final}
+        ranks = [rank for rank in range(1, self._world_size) if rank not in done]
+        for first in range(0, len(ranks), _KEYS_A_REQUEST):
+            group = ranks[first : first + _KEYS_A_REQUEST]
+            self._look_for([rank for rank in group if rank not in self._present], client)
+            group = [rank for rank in group if rank in self._present]  # `get` would wait for the others
+            keys = [key_of(rank) for rank in group]
+            values = (
+                client.multi_get(keys) if keys and hasattr(client, "multi_get") else map(client.get, keys)
+            )
+            for rank, value in zip(group, values, strict=True):
+                with contextlib.suppress(msgspec.DecodeError):  # from another version of the doctor
+                    self._take(rank, msgspec.msgpack.decode(value, type=Letter))
+            pace()
+        return any(rank not in self._letters or not self._letters[rank].final for rank in ranks)
+
+    def _look_for(self, ranks: list[int], client: Any) -> None:
+        if ranks and client.check([key_of(rank) for rank in ranks]):
+            self._present.update(ranks)
+        else:
+            self._present.update(rank for rank in ranks if client.check([key_of(rank)]))
+
+    def _take(self, rank: int, letter: Letter) -> None:
+        if letter.run == self.run:
+            known = self._letters.get(rank)
+            unchanged = known is not None and known.number == letter.number
+            self._missed_reads[rank] = self._missed_reads[rank] + 1 if unchanged else 0
+            self._letters[rank] = letter
