@@ -30,7 +30,9 @@ def test_the_report_to_paste_is_short_and_has_hardware_and_versions():
     assert len(markdown.render(samples.many_ranks(1024))) < 3000
 
 
-@pytest.mark.parametrize("text", [samples.HOSTILE, "- a", "1. a", "> a", "---", "![a](b)", "_a_ \\", "a #"])
+@pytest.mark.parametrize(
+    "text", [samples.HOSTILE, "- a", "1. a", "> a", "---", "![a](b)", "[a]: b", "_a_ \\", "a #"]
+)
 def test_markup_stays_text(text):
     rendered = markdown.render(samples.with_text(text))
     assert tags(rendered) == tags(markdown.render(samples.with_text("word")))

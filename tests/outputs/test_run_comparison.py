@@ -44,6 +44,12 @@ def test_a_slower_step_on_a_larger_batch_is_faster():
     assert compare(run(10), run(15, batch_size=128)).speedup == pytest.approx(4 / 3)
 
 
+def test_throughput_counts_all_ranks():
+    after = run(20)
+    after = replace(after, measurements=replace(after.measurements, world_size=8))
+    assert compare(run(10), after).speedup == pytest.approx(4)
+
+
 def test_tokens_decide_where_batches_vary():
     before, after = replace(run(10), positions_per_s=1000.0), replace(run(20), positions_per_s=1500.0)
     assert compare(before, after).speedup == 1.5

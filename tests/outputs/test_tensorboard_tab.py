@@ -71,8 +71,9 @@ def open_tab(page, address):
 
 
 def test_the_tab_shows_a_real_run_and_copies_its_cure(page, tmp_path):
-    save(tmp_path, samples.sick())
+    subprocess.run([sys.executable, Path(__file__).with_name("starved_loop.py"), tmp_path], check=True)
     advisory = load_report(tmp_path).advisories[0]
+    assert advisory.code == "too-few-workers"
     requested = []
     page.on("request", lambda request: requested.append(request.url))
     with tensorboard(f"--logdir={tmp_path}", "--load_fast=auto") as address:
@@ -80,6 +81,7 @@ def test_the_tab_shows_a_real_run_and_copies_its_cure(page, tmp_path):
         expect(tab.locator("article h2").first).to_have_text(advisory.title)
         expect(page.get_by_role("tab", name="GPU Doctor")).to_be_visible()
         expect(tab.get_by_role("img", name="Step time over the run")).to_be_visible()
+        expect(tab.locator("article").first).to_contain_text("time.sleep(0.005)")
         tab.get_by_role("button", name="Copy").first.click()
         expect(tab.get_by_role("button", name="Copied")).to_be_visible()
         workers = advisory.change["dataloader"]["num_workers"]

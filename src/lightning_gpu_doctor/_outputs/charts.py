@@ -87,7 +87,7 @@ def curves(report: Report) -> tuple[list[Chart], list[Chart]]:
         values = [point.values.get(key) for point in points]
         if not (known := [value for value in values if value is not None]):
             continue
-        low, high = (f"{rate(pick(known))}{unit}" for pick in (min, max))
+        low, high = (f"{rate(round(pick(known), 0 if unit == '%' else 3))}{unit}" for pick in (min, max))
         remark = high if low == high else f"{low} to {high}"
         if key == "gpu/memory_gb" and card_gb:
             ceiling, remark = card_gb, f"{remark}, of {rate(card_gb)} GB"

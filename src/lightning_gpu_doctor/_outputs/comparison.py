@@ -8,7 +8,7 @@ from .._records.units import factor
 from .terminal import joined, section, wrapped
 from .wording import gain, milliseconds, rate
 
-_UNITS = {"positions": "tokens or frames/s", "samples": "samples/s", "steps": "steps/s"}
+_UNITS = {"positions": "tokens or frames/s", "samples": "samples/s", "steps": "batches/s"}
 
 
 def render(comparison: Comparison, width: int = 100) -> str:

@@ -12,7 +12,7 @@ from .privacy import scrubber
 from .wording import milliseconds, percent, plain
 
 # An underscore inside a word is no markup, and titles such as "num_workers=1" must stay searchable.
-_MARKUP = re.compile(r"[\\`*\[\]<>|~$]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|#$")
+_MARKUP = re.compile(r"[\\`*<>|~$]|\](?=[(\[:])|^\[|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|#$")
 _NUMBERED = re.compile(r"^(\d+)([.)] )")
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
@@ -120,7 +120,7 @@ class _Writer:
             wording.hardware_outlook(report),
         )
         return [
-            "### Where the time goes",
+            f"### Where the time goes{wording.on_rank(report)}",
             f"{wording.pace(report)}.",
             "\n".join(f"| {' | '.join(cells)} |" for cells in table),
             named and f"Regions: {named}.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from pathlib import Path
 
@@ -63,3 +64,9 @@ def _templates() -> jinja2.Environment:
     templates.globals.update(charts=charts, wording=wording, units=units, describe=environment.describe)
     templates.filters.update(prose=_prose, ms=wording.milliseconds, percent=wording.percent)
     return templates
+
+
+# Compiling holds the GIL for about 50 ms, which is better spent now than in a training step.
+with contextlib.suppress(OSError):
+    for _name in ("view.html", "parts.html"):
+        _templates().get_template(_name)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .._records.advice import Advisory, Location
 from .._records.report import LoaderActivity, Report, WorkerActivity
-from .._records.units import count, factor, size
+from .._records.units import count, factor, listing, size
 from . import environment, wording
 from .wording import milliseconds, percent, plain
 
@@ -106,13 +106,20 @@ def _summary_blocks(
             rest.append(f"{title}:")
             for advisory in smaller[:detailed]:
                 rest += wrapped(f"{_titles([advisory])}. {advisory.fix}", width, "  - ", "    ", most)
-    if report.ruled_out:
-        cleared = "; ".join(f"{entry.code} ({entry.evidence.rstrip('.')})" for entry in report.ruled_out[:4])
-        rest += wrapped(f"Ruled out: {cleared}", width, "", "  ", most + (not warnings))
+    rest += _ruled_out(report, width, 0 if brief else 2 if warnings else 4)
     rest += wrapped(wording.hardware_outlook(report), width, most=most)
     if notes := wording.notes(report):
         rest += wrapped(f"Note: {' '.join(notes)}", width, "", "  ", most + 1 if report.steps else 8)
     return [*blocks, rest + where]
+
+
+def _ruled_out(report: Report, width: int, with_evidence: int) -> list[str]:
+    first, others = report.ruled_out[:with_evidence], report.ruled_out[with_evidence:]
+    codes = listing(list(dict.fromkeys(entry.code for entry in others)), 4)
+    if not first:
+        return wrapped(codes and f"Ruled out: {codes}", width, most=1)
+    lines = [line for e in first for line in wrapped(f"{e.code}: {e.evidence}", width, "  ", "    ", 2)]
+    return ["Ruled out:", *lines, *wrapped(codes and f"also {codes}", width, "  ", most=1)]
 
 
 def _titles(advisories: list[Advisory]) -> str:
@@ -129,9 +136,9 @@ def _opening(report: Report, width: int, most: int | None = None) -> list[str]:
 def _times(report: Report, width: int, most: int | None = None) -> list[str]:
     rows = wording.phase_rows(report)
     if most:
-        kept = sorted((row for row in rows if row.share >= 0.01), key=lambda row: -row.share)[:most]
+        kept = sorted(rows, key=lambda row: -row.share)[:most]
         rows = [row for row in rows if row in kept]
-    lines = []
+    lines = [f"A step{whose}:"] if rows and (whose := wording.on_rank(report)) else []
     for row in rows:
         line = f"  {row.name:<13} {milliseconds(row.time_ms):>9} {percent(row.share):>4}"
         bar = "#" * round(min(row.share, 1) * _BAR_WIDTH)
@@ -146,7 +153,7 @@ def _times(report: Report, width: int, most: int | None = None) -> list[str]:
 def _times_in_brief(report: Report, width: int) -> list[str]:
     rows = sorted(wording.phase_rows(report), key=lambda row: -row.share)
     shares = ", ".join(f"{row.name} {percent(row.share)}" for row in rows if row.share >= 0.01)
-    return wrapped(shares and f"Time: {shares}.", width, "", "  ", 2)
+    return wrapped(shares and f"Time{wording.on_rank(report)}: {shares}.", width, "", "  ", 2)
 
 
 def _advisory(

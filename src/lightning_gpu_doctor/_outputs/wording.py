@@ -115,14 +115,13 @@ def _literal(value: object) -> str:
 
 
 def _torch_line(name: str, value: object) -> str:
-    name = name.removeprefix("torch.")
-    if name in ("num_threads", "float32_matmul_precision"):
-        name = f"set_{name}"
-    if name.rpartition(".")[2].startswith("set_"):
-        return f"torch.{name}({_literal(value)})"
-    if name.startswith(("cudnn.", "cudnn_")):
-        name = f"backends.cudnn.{name[6:]}"
-    return f"torch.{name} = {_literal(value)}"
+    """A dotted name is an attribute, and a bare one has a setter."""
+    return f"torch.{name} = {_literal(value)}" if "." in name else f"torch.set_{name}({_literal(value)})"
+
+
+def on_rank(report: Report) -> str:
+    """Phases and loaders are those of the rank that wrote the report."""
+    return f" on rank {report.measurements.rank}" if report.measurements.world_size > 1 else ""
 
 
 def headline(report: Report) -> str:
@@ -133,10 +132,11 @@ def pace(report: Report) -> str:
     parts = [count(report.steps, "step")]
     if report.step_ms:
         parts.append(f"{milliseconds(report.step_ms.total)} a step")
+    each = " a rank" if report.measurements.world_size > 1 else ""
     if report.samples_per_s:
-        parts.append(f"{rate(report.samples_per_s)} samples/s")
+        parts.append(f"{rate(report.samples_per_s)} samples/s{each}")
     if report.positions_per_s:
-        parts.append(f"{rate(report.positions_per_s)} tokens or frames/s")
+        parts.append(f"{rate(report.positions_per_s)} tokens or frames/s{each}")
     if report.measurements.world_size > 1:
         parts.append(count(report.measurements.world_size, "rank"))
     if report.startup_s > 0:
