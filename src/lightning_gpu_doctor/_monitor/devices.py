@@ -73,6 +73,9 @@ class DeviceWatch:
     def after_step(self, final: bool = False) -> None:
         if self.memory is not None:
             self._guard.run(_MEMORY, self.memory.after_step, final)
+        if self._events is not None and not final and not self._timeline.step.backward_calls:
+            # A replayed graph calls no backward, and has left the stream that it warmed up on.
+            self._guard.run(_CLOCK, self._follow_stream, self._events)
         if self._clock is not None:
             self._clock.recording = self._timeline.steps // _STEPS_A_BURST % self._cost.thinning == 0
 
@@ -115,7 +118,8 @@ class DeviceWatch:
         self._stop.set()
         if self._thread.is_alive():
             self._thread.join(1.0)
-        if self._thread.is_alive():
+        # On a CPU nothing is missing, and a driver that is asleep can take seconds to start.
+        if self._thread.is_alive() and self.kind == "cuda":
             self._guard.complain(_NVML, "NVML stopped answering, so GPU figures are missing from then on.")
 
     def _read_nvml(self) -> None:

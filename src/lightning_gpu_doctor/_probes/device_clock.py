@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections import deque
 from collections.abc import Callable
@@ -38,6 +39,8 @@ class DeviceClock:
         self._pending: deque[Step] = deque()
         self._latest: Mark | None = None  # the last mark that got an event
         self._anchor: Mark | None = None  # the last mark that was resolved
+        # Of the oldest pending step: how many marks are done, and when some were last seen not to be.
+        self._done_marks = 0
         self._unfinished_at_s: dict[int, float] = {}
 
     def on_mark(self, previous: Mark, mark: Mark) -> None:
@@ -64,14 +67,11 @@ class DeviceClock:
             return finished
         while pending:
             timed = [mark for mark in pending[0].marks if mark.event is not None]
-            asked_s = self._now()
-            # Training may have moved to another stream in between, so each event is asked.
-            waiting = next((mark for mark in reversed(timed) if not self._events.done(mark.event)), None)
-            if waiting is None:
-                self._resolve(timed)
+            if self._all_done(timed):
+                self._resolve(pending[0], timed)
             elif len(pending) <= _MOST_PENDING_STEPS:
-                self._unfinished_at_s[id(waiting)] = asked_s
                 break
+            self._done_marks = 0
             self._unfinished_at_s.clear()
             finished.append(pending.popleft())
         return finished
@@ -82,23 +82,35 @@ class DeviceClock:
         self._pending.clear()
         return steps
 
-    def _resolve(self, timed: list[Mark]) -> None:
+    def _all_done(self, timed: list[Mark]) -> bool:
+        """Oldest first: the earliest unfinished mark says most about how far the device is behind."""
+        asked_s = self._now()
+        # Training may have moved to another stream in between, so each event is asked.
+        while self._done_marks < len(timed):
+            if not self._events.done(timed[self._done_marks].event):
+                self._unfinished_at_s[self._done_marks] = asked_s
+                return False
+            self._done_marks += 1
+        return True
+
+    def _resolve(self, step: Step, timed: list[Mark]) -> None:
         if not timed:
             return
-        anchor = self._anchor
-        if anchor is not timed[0]:  # the first step, or the first after a pause in recording
-            anchor = timed[0]
-            anchor.device_s = anchor.host_s
-        offsets_s, previous = [0.0], anchor
+        # The anchor is lost at the first step, and after a pause in recording.
+        anchor_s = timed[0].device_s if self._anchor is timed[0] else timed[0].host_s
+        if step.marks[0] is timed[0]:  # the step before shares it, and another thread may be reading that
+            step.marks[0] = timed[0] = copy.copy(timed[0])
+        offsets_s, previous = [0.0], timed[0]
         for mark in timed[1:]:
             same = mark.event is previous.event
             offsets_s.append(offsets_s[-1] + (0.0 if same else max(0.0, self._between(previous, mark))))
             previous = mark
         # Events give only distances. The device can't reach a mark before the host made it, nor
         # before we last saw it unfinished, and the earliest start that allows both is the anchor.
+        earliest_s = [self._unfinished_at_s.get(index, mark.host_s) for index, mark in enumerate(timed)]
         start_s = max(
-            anchor.device_s - _LEAK * offsets_s[-1],
-            *(self._unfinished_at_s.get(id(m), m.host_s) - o for m, o in zip(timed, offsets_s, strict=True)),
+            anchor_s - _LEAK * offsets_s[-1],
+            *(at_s - offset_s for at_s, offset_s in zip(earliest_s, offsets_s, strict=True)),
         )
         last = timed[-1]
         self._pool += {id(m.event): m.event for m in timed if m.event is not last.event}.values()

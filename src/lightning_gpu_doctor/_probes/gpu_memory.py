@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 
 from .._records import names
@@ -15,6 +16,10 @@ _RESTING_GAP_S = 0.25
 _LARGEST_KEPT = 3
 
 
+def _bytes(mark: MemoryMark) -> int:
+    return mark.allocated_bytes
+
+
 class GpuMemoryProbe:
     def __init__(self, timeline: Timeline, index: int, total_bytes: int) -> None:
         self._timeline = timeline
@@ -26,23 +31,38 @@ class GpuMemoryProbe:
         self._fragmented_bytes = 0
         self._retries: int | None = None
         self._working_due_s = self._resting_due_s = 0.0
+        self._working: MemoryMark | None = None  # the most that the open step has held
+        self._shapes: tuple[tuple[int, ...], ...] = ()
+        self._most_elements = 0
 
     def before_backward(self) -> None:
         """Activations are at their largest now."""
-        now_s = time.perf_counter()
-        if now_s < self._working_due_s or (stats := cuda.allocator(self._index)) is None:
+        now_s, timeline = time.perf_counter(), self._timeline
+        wanted = self._is_largest_batch() or now_s >= self._working_due_s or self._working is not None
+        if not wanted or (stats := cuda.allocator(self._index)) is None:
             return
         self._working_due_s = now_s + _LEAST_GAP_S
-        timeline = self._timeline
         shapes = ", ".join(str(list(shape)) for shape in timeline.step.shapes[:4])
         mark = MemoryMark(timeline.steps, stats.allocated_bytes, shapes)
         # A new peak was set in this forward or in the backward before it: by the larger batch.
-        self._note_peak(stats, max(mark, self._previous, key=lambda m: m.allocated_bytes))
-        self._previous = mark
-        self._largest = sorted([*self._largest, mark], key=lambda m: -m.allocated_bytes)[:_LARGEST_KEPT]
-        timeline.note(Readings({names.WORKING_BYTES: stats.allocated_bytes}))
+        self._note_peak(stats, max(mark, self._previous, key=_bytes))
+        self._previous, self._working = mark, max(mark, self._working or mark, key=_bytes)
+
+    def _is_largest_batch(self) -> bool:
+        """Quick steps are not all read, but an outlier must not slip through."""
+        shapes = self._timeline.step.shapes
+        if shapes == self._shapes:
+            return False
+        most, self._shapes = self._most_elements, shapes
+        self._most_elements = max(most, sum(map(math.prod, shapes)))
+        return self._most_elements > most
 
     def after_step(self, final: bool = False) -> None:
+        # One reading a step, or the smaller of a GAN's two backward passes would make the other an outlier.
+        working, self._working = self._working, None
+        if working is not None:
+            self._largest = sorted([*self._largest, working], key=_bytes, reverse=True)[:_LARGEST_KEPT]
+            self._timeline.note(Readings({names.WORKING_BYTES: working.allocated_bytes}))
         now_s = time.perf_counter()
         if (now_s < self._resting_due_s and not final) or (stats := cuda.allocator(self._index)) is None:
             return

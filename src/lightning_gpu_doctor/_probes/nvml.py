@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import statistics
 from typing import Any
@@ -48,6 +49,20 @@ def _link_bytes_per_s(handle: Any, which: str) -> float | None:
     return _LANE_BYTES_PER_S[generation] * width if generation in _LANE_BYTES_PER_S and width else None
 
 
+def _temperature_c(handle: Any) -> float | None:
+    for function in ("nvmlDeviceGetTemperature", "nvmlDeviceGetTemperatureV"):  # CUDA 14 drops the first
+        if (celsius := _query(function, handle, pynvml.NVML_TEMPERATURE_GPU)) is not None:
+            return float(celsius)
+    return None
+
+
+def _has_lowered_limit(handle: Any) -> bool:
+    """Cards such as the T4 are built to run at their power cap, far below their top clock."""
+    limit_mw = _query("nvmlDeviceGetEnforcedPowerLimit", handle)
+    default_mw = _query("nvmlDeviceGetPowerManagementDefaultLimit", handle)
+    return bool(limit_mw and default_mw and limit_mw < 0.9 * default_mw)
+
+
 class Nvml:
     def __init__(self) -> None:
         self.missing: str | None = None
@@ -72,7 +87,11 @@ class Nvml:
         return [_query("nvmlDeviceGetName", handle) or "GPU" for handle in self._all_handles()]
 
     def _all_handles(self) -> list[Any]:
-        handles = [_query("nvmlDeviceGetHandleByIndex", i) for i in range(_query("nvmlDeviceGetCount") or 0)]
+        """Like CUDA, leave out a card that is lost or that this process may not open."""
+        handles = []
+        for index in range(_query("nvmlDeviceGetCount") or 0):
+            with contextlib.suppress(CardLost):
+                handles.append(_query("nvmlDeviceGetHandleByIndex", index))
         return [handle for handle in handles if handle is not None]
 
     def follow(self, cards: list[tuple[int, Card, str | None]]) -> None:
@@ -94,9 +113,9 @@ class Nvml:
         self._handles, self._busy = handles, [Gauge() for _ in handles]
 
     def _find(self, index: int, uuid: str | None) -> Any:
-        if uuid is None:  # torch before 2.5
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            entry = visible.split(",")[index].strip() if visible else str(index)
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        entry = (visible[index].strip() if index < len(visible) else "") or str(index)
+        if uuid is None or entry.startswith("MIG-"):  # torch before 2.5 has none, and may give a MIG's parent
             if entry.isdigit():
                 # CUDA puts the fastest card first and NVML goes by bus. They agree for equal cards.
                 handles = self._all_handles()
@@ -133,7 +152,7 @@ class Nvml:
             names.GPU_BUSY_SHARE: rates.gpu / 100 if rates else None,
             names.GPU_USED_BYTES: memory.used if memory else None,
             names.GPU_POWER_W: _scaled(_query("nvmlDeviceGetPowerUsage", handle), 1e-3),
-            names.GPU_TEMPERATURE_C: _query("nvmlDeviceGetTemperature", handle, pynvml.NVML_TEMPERATURE_GPU),
+            names.GPU_TEMPERATURE_C: _temperature_c(handle),
             names.GPU_CLOCK_MHZ: _query("nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM),
         }
         if rates:
@@ -144,7 +163,9 @@ class Nvml:
         if reasons is not None:
             values[names.GPU_HEAT_SLOWDOWN] = float(bool(reasons & _HEAT_BITS))
             values[names.GPU_POWER_SLOWDOWN] = float(bool(reasons & _POWER_BITS and not reasons & _HEAT_BITS))
-            values[names.GPU_POWER_CAPPED] = float(bool(reasons & _POWER_CAP_BIT))
+            values[names.GPU_POWER_CAPPED] = float(
+                bool(reasons & _POWER_CAP_BIT) and _has_lowered_limit(handle)
+            )
         if slow:
             # Pids can't be compared across containers, so processes are only counted.
             processes = _query("nvmlDeviceGetComputeRunningProcesses", handle)

@@ -23,6 +23,14 @@ _MOST_STARTUP_STEPS = 3
 _MOST_SHAPES = 4096
 
 
+def _device_seconds(step: Step) -> dict[str, float]:
+    seconds: dict[str, float] = {}
+    for start, end in itertools.pairwise(mark for mark in step.marks if mark.device_s >= 0):
+        phase = start.final_phase()
+        seconds[phase] = seconds.get(phase, 0.0) + end.device_s - start.device_s
+    return seconds
+
+
 class Recorder:
     def __init__(self, sites: SiteTable, started_s: float, on_window: Callable[[Window], None]) -> None:
         self.steps = 0
@@ -41,6 +49,7 @@ class Recorder:
         self._last_shapes: tuple[object, int, int, int] = (None, 0, 0, 0)
         self._largest: tuple[int, ...] = ()
         self._length_axis = 0
+        self._has_device_times = False
 
     def add(self, step: Step) -> None:
         window = self._open
@@ -48,13 +57,15 @@ class Recorder:
             first_s = step.marks[0].host_s - self._started_s
             window = self._open = Window(first_step=self.steps, first_s=first_s)
         seconds = self._add_marks(step.marks, window)
-        if step.marks[0].device_s >= 0 and step.marks[-1].device_s >= 0:
+        timed = step.marks[0].device_s >= 0 and step.marks[-1].device_s >= 0
+        if timed:
+            self._has_device_times = True
             self._add_device_times(step.marks, window)
         for note in step.notes:
             note.add_to(window)
         self._add_counts(step, seconds, window)
         if step.count:
-            self._add_shapes(step, sum([seconds.get(phase, 0.0) for phase in COMPUTE_PHASES]), window)
+            self._add_shapes(step, self._compute_s(step, seconds, timed), window)
             self.steps += step.count
             if self._startup is None or window.wall_s >= min(
                 self._window_s, max(1.0, window.first_s / 200), 30
@@ -147,12 +158,8 @@ class Recorder:
             window.last_axis_step = step.axis_step
 
     def _add_exchange(self, step: Step, seconds: dict[str, float]) -> None:
-        timed = [mark for mark in step.marks if mark.device_s >= 0]
-        if len(timed) > 1:  # on a GPU the host only queues an exchange, and the device waits for it
-            seconds = {}
-            for start, end in itertools.pairwise(timed):
-                phase = start.final_phase()
-                seconds[phase] = seconds.get(phase, 0.0) + end.device_s - start.device_s
+        # On a GPU the host only queues an exchange, and the device waits for it.
+        seconds = _device_seconds(step) or seconds
         apart = (COMMUNICATION, VALIDATION, CHECKPOINT, DROPPED)
         self._wait_s += seconds.get(COMMUNICATION, 0.0)
         self._work_s += sum(spent_s for phase, spent_s in seconds.items() if phase not in apart)
@@ -161,7 +168,14 @@ class Recorder:
                 self.recent_exchanges_s.append((round(self._work_s, 6), round(self._wait_s, 6)))
             self._work_s = self._wait_s = 0.0
 
-    def _add_shapes(self, step: Step, compute_s: float, window: Window) -> None:
+    def _compute_s(self, step: Step, seconds: dict[str, float], timed: bool) -> float | None:
+        """On a GPU, the host's times for one step may hold the work of the step before."""
+        if self._has_device_times and not timed:
+            return None
+        seconds = _device_seconds(step) if timed else seconds
+        return sum([seconds.get(phase, 0.0) for phase in COMPUTE_PHASES])
+
+    def _add_shapes(self, step: Step, compute_s: float | None, window: Window) -> None:
         shapes = step.shapes
         if not shapes:
             return
@@ -180,9 +194,11 @@ class Recorder:
             times[key] = compute_s if self.steps else None
             window.shapes = window.shapes or ShapeTotals()
             window.shapes.new_steps += 1
-        elif (new_s := times[key]) is not None:
+        elif (new_s := times[key]) is not None and compute_s is not None:
             times[key] = None
-            window.shapes = add(window.shapes, ShapeTotals(0, 1, new_s > 1.3 * compute_s, new_s, compute_s))
+            window.shapes = add(
+                window.shapes, ShapeTotals(0, 1, int(new_s > 1.3 * compute_s), new_s, compute_s)
+            )
 
     def _positions(self, shape: tuple[int, ...]) -> int:
         """Batch size times length, where the length is the axis that changes between batches."""
