@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from .._records.names import BETWEEN_STEP_PHASES, COMMUNICATION, FETCH, OTHER, TRANSFER
+from .._records.names import (
+    BACKWARD,
+    BETWEEN_STEP_PHASES,
+    COMMUNICATION,
+    FETCH,
+    FORWARD,
+    OPTIMIZER,
+    OTHER,
+    TRANSFER,
+)
 from .._records.report import GpuSplit, LoaderActivity, WorkerActivity
 from .._records.window import Window
 from . import worker_count
@@ -35,16 +44,18 @@ def gpu_split(gpu: GpuTime, whole: Window) -> GpuSplit:
 
 
 def faster_gpu_speedup(case: Case) -> float | None:
-    """If kernels took no time, the step would still hold the GPU's idle time, and the loader's pace."""
+    """If kernels took no time, a step would still hold the GPU's idle time, and all of the host's own."""
     gpu = case.gpu
     if gpu is None:
         return None
-    floor_s = sum(gpu.idle_s.values())
+    # Elsewhere the host may be waiting for the GPU unseen, but not while it runs Python.
+    phases = (FORWARD, OPTIMIZER, OTHER)
+    host_s = sum(line.seconds * line.interpreter for line in case.lines if line.phase in phases)
     if gpu.keeps_up_with_host and "launch-blocking" not in case.setup.debug_modes:
-        reads_s = sum(line.seconds for line in case.lines if line.site.call in ("read", "copy"))
-        floor_s = max(
-            floor_s, case.total_s - gpu.working_s if gpu.has_utilization else case.total_s - reads_s
-        )
+        host_s += case.host_s[BACKWARD]
+    loading_s = sum(f.totals.load_s for f in case.feeds if f.trains and not f.workers) / case.steps
+    host_s += max(loading_s, gpu.proven_idle_s)
+    floor_s = min(case.total_s, max(sum(gpu.idle_s.values()), host_s))
     for feed in case.feeds:
         if feed.trains and feed.seen_inside:
             floor_s = max(floor_s, min(case.total_s, feed.modelled_wait_s(feed.pipeline, 0.0)))

@@ -29,6 +29,7 @@ class GpuTime:
     step_s: dict[str, float]
     busy_s: dict[str, float]  # without NVML, only what events prove
     idle_s: dict[str, float]  # without NVML, only what events prove
+    proven_idle_s: float  # by events alone
     has_utilization: bool
     backward_lag_s: float | None
 
@@ -73,7 +74,7 @@ def gpu_time(window: Window) -> GpuTime | None:
     utilization, lag = window.mean(names.GPU_BUSY_SHARE), device.lag_s.get(BACKWARD)
     lag_s = lag.mean if lag else None
     if utilization is None:
-        return GpuTime(step_s, busy_s, surely_idle_s, False, lag_s)
+        return GpuTime(step_s, busy_s, surely_idle_s, sum(surely_idle_s.values()), False, lag_s)
     # NVML counts a collective that waits for a peer as busy.
     left_s = utilization * window.wall_s / window.steps - step_s[COMMUNICATION] - sum(busy_s.values())
     for phases in _LIKELY_BUSY:
@@ -82,4 +83,5 @@ def gpu_time(window: Window) -> GpuTime | None:
         for phase, seconds in room_s.items():
             busy_s[phase] += share * seconds
             left_s -= share * seconds
-    return GpuTime(step_s, busy_s, {p: max(0.0, step_s[p] - busy_s[p]) for p in PHASES}, True, lag_s)
+    idle_s = {phase: max(0.0, step_s[phase] - busy_s[phase]) for phase in PHASES}
+    return GpuTime(step_s, busy_s, idle_s, sum(surely_idle_s.values()), True, lag_s)

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 
 from ..._records import names
 from ..._records.advice import RuledOut
-from ..._records.measurements import Measurements
+from ..._records.measurements import Measurements, MemoryMark
 from ..._records.units import count, duration, size
+from ..._records.window import Gauge
 from .. import what_if, wording
 from ..case import Case
-from ..findings import Finding
+from ..findings import Finding, has
 from ..gpu_time import HOST_PHASES
 from .host_lines import GPU_HOST_BOUND_SHARE
 
 _USABLE_SHARE = 0.85
 _NEARLY_FULL_SHARE = 0.9
 _SPIKE_RATIO = 1.5
+# A lower peak stands in the way of no batch size.
+_LEAST_PEAK_SHARE = 1 / 3
+_OFTEN_RETRIES_A_STEP = 0.02
 
 
 def small_batch(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
@@ -39,9 +44,8 @@ def small_batch(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut
     if room < 1.5:
         yield RuledOut("small-batch", f"memory peaks at {usage}, so the batch can't grow much")
         return
-    factor = min(
-        math.floor(room * 2) / 2 if room < 2 else int(room), math.ceil(case.total_s / gpu.working_s), 16
-    )
+    filling = math.ceil(case.total_s / max(gpu.working_s, case.total_s / 16))
+    factor = min(1.5 if room < 2 else int(room), filling)
     # Launches cost the same for any batch. Kernels, loading and per-sample Python grow with it.
     growing_s = sum(sum(f.cure.host_s.values()) for f in found if f.cure and f.sites)
     launching_s = max(0.0, gpu.host_idle_s - growing_s)
@@ -52,6 +56,9 @@ def small_batch(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut
         host_s={p: (case.total_s - after_s) * phases[p] / gpu.host_idle_s for p in HOST_PHASES}, doubt=2
     )
     general = next((f for f in found if f.code == "host-bound" and not f.sites), None)
+    # Where a larger batch cures most of it, it takes the place of the general advice, and passes that on.
+    cures = general is not None and case.total_s - after_s >= 0.7 * launching_s
+    instead = ' To keep the batch, try `torch.compile(model, mode="reduce-overhead")`.' if cures else ""
     feed = case.train_feed
     batch_size = feed.loader.batch_size if feed else None
     larger = int(batch_size * factor) if batch_size else None
@@ -63,13 +70,13 @@ def small_batch(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut
         f"The GPU waits for the host {wording.share_of_step(case, gpu.host_idle_s)}, and memory peaks at "
         f"{usage}. Launching a larger batch takes the host no longer. The gain is in samples a second.",
         (f"Set `{argument}={larger}`" if larger else f"Make batches {factor:g} times as large")
-        + f", and tune the learning rate again. {wording.CHANGES_RESULTS}",
+        + f", and tune the learning rate again. {wording.CHANGES_RESULTS}{instead}",
         cure,
         wording.loader_change(batch_size=larger) if larger else {},
         feed.name if feed else None,
         general.locations if general else [],
-        may_warn=general is not None and case.total_s - after_s >= 0.7 * launching_s,
-        replaces=frozenset({"host-bound"} if general and case.total_s - after_s >= 0.7 * launching_s else ()),
+        may_warn=cures,
+        replaces=frozenset({"host-bound"} if cures and "small-batch" not in case.measured.ignore else ()),
     )
 
 
@@ -98,25 +105,41 @@ def out_of_memory(measured: Measurements) -> Finding | None:
     )
 
 
+def _peaks_at_startup(case: Case, peak: MemoryMark, working: Gauge) -> bool:
+    """The peak can't be reset, so one that every step reaches looks the same. It is just not as high."""
+    if peak.step >= case.measured.startup.steps + 10:
+        return False
+    resting, reserved = (case.whole.gauges.get(n) for n in (names.RESTING_BYTES, names.RESERVED_BYTES))
+    if resting is None or reserved is None or peak.allocated_bytes < _SPIKE_RATIO * working.peak:
+        return False
+    # Gradients and the optimizer's temporaries come on top of what is held when backward starts.
+    margin = 1.2 if case.setup.cudnn_benchmark else 2.0
+    return peak.allocated_bytes >= min(1.2 * reserved.peak, margin * (working.peak + resting.peak))
+
+
+def _has_outliers(case: Case, found: list[Finding], working: Gauge) -> bool:
+    resting = case.whole.gauges.get(names.RESTING_BYTES)
+    growing = resting is not None and resting.peak - resting.mean > 0.5 * (working.peak - working.mean)
+    return working.peak >= _SPIKE_RATIO * working.mean and not growing and not has(found, "memory-growth")
+
+
 def memory_spikes(case: Case, found: list[Finding]) -> Iterator[Finding]:
     memory, working = case.measured.gpu_memory, case.whole.gauges.get(names.WORKING_BYTES)
-    if (
-        memory is None
-        or working is None
-        or working.count < 10
-        or case.measured.out_of_memory_shapes is not None
-    ):
+    if memory is None or working is None or working.count < 10:
         return
     peak = memory.peak
-    if working.peak >= _SPIKE_RATIO * working.mean and peak.allocated_bytes < _SPIKE_RATIO * working.peak:
-        batches = "; ".join(f"step {mark.step:,} with `{mark.shapes}`" for mark in memory.largest)
-        title, source = "A few outlier batches set the peak of GPU memory", f"The largest were {batches}."
-        fix = f"Cap the length of samples, or batch by total length. {wording.CHANGES_RESULTS}"
-    elif peak.allocated_bytes >= _SPIKE_RATIO * working.peak and peak.step < case.measured.startup.steps + 10:
+    if peak.allocated_bytes < _LEAST_PEAK_SHARE * memory.total_bytes or out_of_memory(case.measured):
+        return
+    if _peaks_at_startup(case, peak, working):
         title, source = "Start-up sets the peak of GPU memory", f"The peak came in step {peak.step:,}."
         fix = 'Free what start-up leaves on the GPU, and load checkpoints with `map_location="cpu"`.'
         if case.setup.cudnn_benchmark:
             fix = "Set `torch.backends.cudnn.benchmark = False`: its trials of algorithms take that memory."
+    elif _has_outliers(case, found, working):
+        batches = [f"step {m.step:,}" + (f" with `{m.shapes}`" if m.shapes else "") for m in memory.largest]
+        title = "A few outlier batches set the peak of GPU memory"
+        source = f"The largest were {'; '.join(batches)}."
+        fix = f"Cap the length of samples, or batch by total length. {wording.CHANGES_RESULTS}"
     else:
         return
     yield Finding(
@@ -130,12 +153,21 @@ def memory_spikes(case: Case, found: list[Finding]) -> Iterator[Finding]:
     )
 
 
+def _allocator_setting(case: Case) -> str:
+    """Before torch 2.1 `expandable_segments` is an error, and on Windows it does nothing."""
+    old = re.match(r"1\.|2\.0\.", case.setup.versions.get("torch", ""))
+    return "max_split_size_mb:128" if old or "Windows" in case.machine.system else "expandable_segments:True"
+
+
 def memory_pressure(case: Case, found: list[Finding]) -> Iterator[Finding]:
     memory, reserved = case.measured.gpu_memory, case.whole.gauges.get(names.RESERVED_BYTES)
     if memory is None or reserved is None:
         return
     retries = case.whole.allocator_retries
     retrying = sum(window.allocator_retries > 0 for window in case.windows) >= 2 and retries >= 3
+    # With room to spare, a cache that fills the card and is emptied now and then does no harm.
+    peak_share = memory.peak.allocated_bytes / max(1, memory.total_bytes)
+    urgent = retrying and (peak_share >= _NEARLY_FULL_SHARE or retries >= _OFTEN_RETRIES_A_STEP * case.steps)
     fragmented = (
         memory.fragmented_bytes >= 0.2 * reserved.peak and reserved.peak >= _USABLE_SHARE * memory.total_bytes
     )
@@ -149,7 +181,7 @@ def memory_pressure(case: Case, found: list[Finding]) -> Iterator[Finding]:
             f"Make the batch smaller, and accumulate gradients to make up for it. {wording.CHANGES_RESULTS}",
             severity="critical",
         )
-    elif retrying or fragmented:
+    elif urgent or (peak_share >= 0.6 and (retrying or fragmented)):
         evidence = f"torch holds {size(reserved.peak)} of {size(memory.total_bytes)}, and "
         evidence += f"{size(memory.fragmented_bytes)} of that is in gaps between tensors."
         if retrying:
@@ -157,14 +189,15 @@ def memory_pressure(case: Case, found: list[Finding]) -> Iterator[Finding]:
                 f" It ran out {count(retries, 'time')} in {duration(case.whole.wall_s)}, and each time "
             )
             evidence += "stopped the GPU to empty its cache and try again."
-        expandable = "expandable_segments:True" in "".join(case.setup.variables.values())
-        setting = "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before Python starts."
+        setting = _allocator_setting(case)
+        tried = any(setting in value for value in case.setup.variables.values())
+        fix = f"Set `PYTORCH_CUDA_ALLOC_CONF={setting}` before Python starts."
         yield Finding(
             "memory-pressure",
             None,
             "GPU memory is close to running out",
             evidence,
-            f"Make the batch a little smaller. {wording.CHANGES_RESULTS}" if expandable else setting,
-            change={} if expandable else {"env": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}},
-            severity="warning" if retrying else "info",
+            f"Make the batch a little smaller. {wording.CHANGES_RESULTS}" if tried else fix,
+            change={} if tried else {"env": {"PYTORCH_CUDA_ALLOC_CONF": setting}},
+            severity="warning" if urgent else "info",
         )

@@ -2,102 +2,28 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from ..._records import names
 from ..._records.advice import Change, RuledOut
-from ..._records.names import COMPUTE_PHASES, FORWARD, OPTIMIZER, OTHER, TRANSFER
-from ..._records.units import duration, listing, size
+from ..._records.measurements import Card
+from ..._records.names import COMPUTE_PHASES, OPTIMIZER
+from ..._records.units import listing, size
+from ..._records.window import Window
 from .. import wording
-from ..case import Case
+from ..case import Case, summed
 from ..findings import Finding
-from ..lines import locations, seconds_of
 from ..what_if import Cure
+from .gpu_transfer import slow_transfer as slow_transfer
 
-# Pinned copies reach about this share of a link. Without NVML, PCIe 3.0 x16 is assumed.
-_LINK_EFFICIENCY = 0.75
-_USUAL_LINK_BYTES_PER_S = 15.75e9
 _SUSTAINED_SHARE = 0.5
 # Under load, a healthy card holds about this share of its top clock.
 _USUAL_CLOCK_SHARE = 0.9
 _FUSING_SAVES = {"foreach": 0.5, "loop": 0.75}
 _CONTEXT_BYTES = 1e9
-
-
-def slow_transfer(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
-    gpu, batch_bytes = case.gpu, case.measured.batch_bytes
-    if gpu is None or not batch_bytes:
-        return
-    # A script's own `.to(device)` is inside forward, where only samples see it. They also see its wait.
-    lines = [line for line in case.lines if line.site.call == "copy" and line.group in (FORWARD, OTHER)]
-    own_s = min(seconds_of(lines), gpu.idle_s[FORWARD])
-    copy_s = gpu.step_s[TRANSFER] + own_s
-    card = case.measured.cards[0] if case.measured.cards else None
-    link = (card and card.link_bytes_per_s) or _USUAL_LINK_BYTES_PER_S
-    if copy_s < 0.03 * case.total_s:
-        traffic = case.whole.mean(names.PCIE_BYTES_PER_S) or batch_bytes / case.total_s
-        used = f", and PCIe is {traffic / link:.0%} used" if card and card.link_bytes_per_s else ""
-        yield RuledOut("slow-transfer", f"copying a batch takes {duration(copy_s)}{used}")
-        return
-    feed, best_s = case.train_feed, batch_bytes / (_LINK_EFFICIENCY * link)
-    unpinned = feed is not None and not feed.loader.pin_memory
-    change: Change = {}
-    if (
-        best_s >= 0.8 * copy_s
-        and card
-        and card.link_bytes_per_s
-        and link < 0.6 * (card.max_link_bytes_per_s or 0)
-    ):
-        title, left_s = (
-            "A narrow PCIe link is starving GPU",
-            copy_s * link / (card.max_link_bytes_per_s or link),
-        )
-        fix = (
-            f"The link carries {size(link)}/s, and the card could take "
-            f"{size(card.max_link_bytes_per_s or 0)}/s. "
-        )
-        fix += "Move the card to a full-width slot, or send smaller batches."
-    elif best_s >= 0.6 * copy_s:
-        title, left_s = "Large batches take long to reach the GPU", 0.0
-        fix = (
-            "Send less: keep images as `uint8` and convert them on the GPU, and leave out what the model "
-            "doesn't use."
-        )
-    elif feed is not None and unpinned:
-        title, left_s, change = (
-            "Unpinned copies are starving GPU",
-            best_s,
-            wording.loader_change(pin_memory=True),
-        )
-        fix = f"Set {wording.loader_setting(case, pin_memory=True)} {wording.loader_place(case, feed)}."
-    else:
-        title, left_s = "Many small copies are starving GPU", best_s
-        fix = (
-            "Copy a few large tensors in place of many small ones. A custom batch class needs a "
-            "`pin_memory` method."
-        )
-    if case.setup.non_blocking is False and (unpinned or not change):
-        fix += (
-            " Pass `DataLoaderConfiguration(non_blocking=True)` to the Accelerator, so that the host "
-            "needn't wait."
-        )
-        change = {**change, "accelerator": {"non_blocking": True}} if change else {}
-    elif own_s:
-        fix += " Copy with `non_blocking=True`, so that the host needn't wait."
-    share = 1 - left_s / copy_s
-    yield Finding(
-        "slow-transfer",
-        "input",
-        title,
-        f"Copying {size(batch_bytes)} to the GPU takes {wording.share_of_step(case, copy_s)}, "
-        f"which is {size(batch_bytes / copy_s)}/s.",
-        fix,
-        Cure(host_s={FORWARD: share * own_s}, step_s={TRANSFER: share * gpu.step_s[TRANSFER]}, doubt=2.0),
-        change,
-        feed.name if feed else None,
-        locations(lines, case.total_s),
-        sites=frozenset(line.key for line in lines),
-    )
+# These have the compute capability of cards with tensor cores, and none of those cores.
+_WITHOUT_TENSOR_CORES = re.compile(r"GTX 16|\bMX\d|\bT\d{3,4}\b")
 
 
 def full_precision(case: Case, found: list[Finding]) -> Iterator[Finding]:
@@ -105,7 +31,7 @@ def full_precision(case: Case, found: list[Finding]) -> Iterator[Finding]:
     capability = cards[0].capability if cards else None
     if gpu is None or case.setup.precision != "fp32" or not capability or capability < (7, 0):
         return
-    if gpu.working_s < 0.7 * case.total_s:
+    if gpu.working_s < 0.7 * case.total_s or _WITHOUT_TENSOR_CORES.search(cards[0].name):
         return
     half = "bf16" if capability >= (8, 0) else "fp16"
     mixed = "bf16-mixed" if half == "bf16" else "16-mixed"
@@ -123,7 +49,7 @@ def full_precision(case: Case, found: list[Finding]) -> Iterator[Finding]:
     yield Finding(
         "full-precision",
         "compute",
-        "Training in fp32 leaves the tensor cores unused",
+        "The GPU computes in fp32, and is faster in half precision",
         f"The GPU computes {wording.share_of_step(case, gpu.working_s)}, in fp32. "
         "What half precision gains depends on the model, and this run can't show it.",
         f"{setting}. {wording.CHANGES_RESULTS}",
@@ -142,6 +68,10 @@ def unfused_optimizer(case: Case, found: list[Finding]) -> Iterator[Finding]:
             'Set `optim="adamw_torch_fused"` in TrainingArguments.',
             {"training_args": {"optim": "adamw_torch_fused"}},
         )
+    elif case.setup.framework == "lightning" and case.setup.precision in ("fp16", "bf16"):
+        fix += (
+            " Under mixed precision, Lightning refuses a fused optimizer together with `gradient_clip_val`."
+        )
     yield Finding(
         "unfused-optimizer",
         "compute",
@@ -153,45 +83,64 @@ def unfused_optimizer(case: Case, found: list[Finding]) -> Iterator[Finding]:
     )
 
 
-def throttled(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
-    whole, gpu, cards = case.whole, case.gpu, case.measured.cards
-    heat, power = whole.mean(names.GPU_HEAT_SLOWDOWN), whole.mean(names.GPU_POWER_SLOWDOWN)
-    if heat is None or power is None or not cards:
-        return
-    clock, top = whole.mean(names.GPU_CLOCK_MHZ), cards[0].max_clock_mhz
-    celsius, watts, limit = (
-        whole.mean(names.GPU_TEMPERATURE_C),
-        whole.mean(names.GPU_POWER_W),
-        cards[0].power_limit_w,
+def _slowdowns(window: Window, card: Card) -> tuple[float, float]:
+    """The shares of the time in which heat, and power, held the clock down."""
+    heat, power, capped, clock_mhz = (
+        window.mean(name) or 0.0
+        for name in (
+            names.GPU_HEAT_SLOWDOWN,
+            names.GPU_POWER_SLOWDOWN,
+            names.GPU_POWER_CAPPED,
+            names.GPU_CLOCK_MHZ,
+        )
+    )
+    # A lowered power limit is cheap, unless it is so low that the clock collapses.
+    return heat, max(power, capped) if 0 < clock_mhz < 0.6 * (card.max_clock_mhz or 0) else power
+
+
+def _readings(window: Window, card: Card) -> str:
+    celsius, watts, clock_mhz = map(
+        window.mean, (names.GPU_TEMPERATURE_C, names.GPU_POWER_W, names.GPU_CLOCK_MHZ)
     )
     readings = [f"{celsius:.0f} C"] if celsius else []
-    readings += [f"{watts:.0f} of {limit:.0f} W"] if watts and limit else []
-    readings += [f"{clock:.0f} of {top:.0f} MHz"] if clock and top else []
-    # Running at the power cap is normal, unless the cap is so low that the clock collapses.
-    if clock and top and clock < 0.6 * top:
-        power = max(power, whole.mean(names.GPU_POWER_CAPPED) or 0.0)
-    if max(heat, power) < _SUSTAINED_SHARE or whole.gauges[names.GPU_HEAT_SLOWDOWN].count < 4:
-        if max(heat, power) < 0.1:
-            yield RuledOut(
-                "throttled", f"no slowdown for heat or power{' at ' * bool(readings)}{', '.join(readings)}"
-            )
+    readings += [f"{watts:.0f} of {card.power_limit_w:.0f} W"] if watts and card.power_limit_w else []
+    readings += (
+        [f"{clock_mhz:.0f} of {card.max_clock_mhz:.0f} MHz"] if clock_mhz and card.max_clock_mhz else []
+    )
+    return f" ({', '.join(readings)})" if readings else ""
+
+
+def throttled(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
+    windows = [window for window in case.windows if names.GPU_HEAT_SLOWDOWN in window.gauges]
+    if not windows or not case.measured.cards:
         return
+    gpu, card, part = case.gpu, case.measured.cards[0], max(1, len(windows) // 3)
+    early, late = summed(windows[:part], case.pause), summed(windows[-part:], case.pause)
+    # A card takes a while to heat up, so the last third of the run can be enough.
+    seen = case.whole if max(_slowdowns(case.whole, card)) >= _SUSTAINED_SHARE else late
+    heat, power = _slowdowns(seen, card)
+    if max(heat, power) < _SUSTAINED_SHARE or seen.gauges[names.GPU_HEAT_SLOWDOWN].count < 4:
+        if max(heat, power, *_slowdowns(case.whole, card)) < 0.1:
+            yield RuledOut("throttled", f"no slowdown for heat or power{_readings(case.whole, card)}")
+        return
+    first_mhz, last_mhz, mean_mhz = (w.mean(names.GPU_CLOCK_MHZ) or 0.0 for w in (early, late, case.whole))
     cure = None
-    if gpu and clock and top:
-        share = max(0.0, 1 - clock / (_USUAL_CLOCK_SHARE * top)) * max(
-            0.0, 1 - gpu.host_idle_s / max(gpu.working_s, 1e-9)
-        )
-        cure = Cure(step_s={phase: share * gpu.busy_s[phase] for phase in COMPUTE_PHASES}, doubt=2.0)
+    if gpu and mean_mhz and card.max_clock_mhz:
+        lost = max(0.0, 1 - mean_mhz / (_USUAL_CLOCK_SHARE * card.max_clock_mhz))
+        # Faster kernels gain little on a GPU that waits for each launch.
+        lost *= max(0.0, 1 - gpu.host_idle_s / max(gpu.working_s, 1e-9))
+        cure = Cure(step_s={phase: lost * gpu.busy_s[phase] for phase in COMPUTE_PHASES}, doubt=2.0)
+    since = "" if seen is case.whole else f" since step {late.first_step:,}"
     yield Finding(
         "throttled",
         "compute",
         f"The GPU is slowed down by {'heat' if heat >= power else 'its power supply or limit'}",
-        f"The driver has cut its clock {max(heat, power):.0%} of the time. It runs at {', '.join(readings)}.",
+        f"The driver has cut its clock {max(heat, power):.0%} of the time{since}{_readings(seen, card)}.",
         "Improve its cooling: fans, dust, and room between cards."
         if heat >= power
         else "Check its power cables and supply, and its limit in `nvidia-smi -q -d POWER`.",
         cure,
-        replaces=frozenset({"slowing-down"}),
+        replaces=frozenset({"slowing-down"} if last_mhz < 0.85 * first_mhz else ()),
     )
 
 
