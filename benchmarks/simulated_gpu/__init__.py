@@ -1,0 +1,4 @@
+"""An asynchronous GPU for tests. It keeps time and counts memory, and computes nothing.
+
+`device` is the model, `torch_cuda` puts it behind `torch.cuda`, and `nvml` behind pynvml.
+"""

@@ -1,0 +1,92 @@
+"""Builds the C stand-in for NVML, feeds it from simulated cards, and puts it under the real pynvml."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import subprocess
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import pynvml
+
+from .device import SimulatedGpu
+
+_Reader = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_ulonglong))
+_CONTEXT_BYTES = 500_000_000
+_HEALTHY = {
+    "handle": 0,
+    "power_mw": 180_000,
+    "power_limit_mw": 400_000,
+    "default_power_limit_mw": 400_000,
+    "temperature_c": 61,
+    "clock_mhz": 1410,
+    "max_clock_mhz": 1410,
+    "clock_reasons": 0,
+    "link_generation": 4,
+    "link_width": 16,
+    "max_link_generation": 4,
+    "max_link_width": 16,
+    "pcie_kb_per_s": 100_000,
+    "processes": 1,
+}
+
+
+@dataclass
+class NvmlCard:
+    """Change it at any time. A reading of None is not supported."""
+
+    gpu: SimulatedGpu
+    readings: dict[str, int | None] = field(default_factory=dict)
+    uuid_prefix: str = "GPU-"
+    lost: bool = False
+    hangs: bool = False
+
+    def read(self, metric: str) -> int | None:
+        live = {
+            "utilization_percent": self.gpu.utilization_percent(),
+            "total_bytes": self.gpu.total_bytes,
+            "used_bytes": self.gpu.memory.reserved_bytes + _CONTEXT_BYTES,
+        }
+        return {**_HEALTHY, **live, **self.readings}[metric]
+
+
+def build(folder: Path) -> Path:
+    # It has no soname, so that a later search for the real library can't find this one.
+    library = folder / "libnvidia-ml.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("nvml.c")], check=True)
+    return library
+
+
+@contextlib.contextmanager
+def simulated_nvml(library: Path, *cards: NvmlCard) -> Iterator[ctypes.CDLL]:
+    """The cards are in NVML's order. pynvml is left as it was found."""
+    released, threads = threading.Event(), set[threading.Thread]()
+
+    def answer(index: int, metric: bytes, out: Any) -> int:
+        card = cards[index]
+        threads.add(threading.current_thread())
+        if card.hangs:
+            released.wait()
+        if card.lost:
+            return int(pynvml.NVML_ERROR_GPU_IS_LOST)
+        value = card.read(metric.decode())
+        out[0] = value or 0
+        return int(pynvml.NVML_ERROR_NOT_SUPPORTED if value is None else pynvml.NVML_SUCCESS)
+
+    loaded, reader = ctypes.CDLL(str(library)), _Reader(answer)
+    loaded.standInReset(reader)
+    for card in cards:
+        loaded.standInAddCard(card.gpu.name.encode(), f"{card.uuid_prefix}{card.gpu.uuid}".encode())
+    with mock.patch.multiple(pynvml, nvmlLib=loaded, _nvmlGetFunctionPointer_cache={}, _nvmlLib_refcount=0):
+        try:
+            yield loaded
+        finally:
+            released.set()
+            for thread in threads - {threading.current_thread()}:
+                thread.join(5)
+            loaded.standInReset(None)  # from here on it answers "uninitialized"
