@@ -111,7 +111,10 @@ class Case:
     def cores(self) -> float:
         """What this rank and its workers can have."""
         machine = self.machine
-        cores = (machine.allowed_cores - self.foreign_cores) / self.sharing_ranks
+        # The scheduler shares a busy machine fairly, so other jobs never take it all.
+        cores = (
+            max(machine.allowed_cores - self.foreign_cores, machine.allowed_cores / 2) / self.sharing_ranks
+        )
         if machine.quota_cores:
             cores = min(cores, machine.quota_cores / machine.local_ranks)
         return max(cores, min(self.cores_used, machine.allowed_cores), 0.1)

@@ -14,7 +14,7 @@ from .pipeline import Pipeline, waits_s
 _FORK_S = 0.012
 _SPAWN_S = 2.3
 _RECEIVE_S = 0.0002
-_RECEIVE_A_PART_S = 0.0004
+_RECEIVE_A_PART_S = 0.0005
 _SHARED_MEMORY_BYTES_PER_S = 1.5e9
 
 
@@ -92,14 +92,16 @@ class Feed:
         recent = Pipeline(
             0, tuple((max(0.0, r.seconds - r.blocked_s), r.blocked_s) for r in loader.recent), 1
         )
-        first_load_s = totals.opening_load_s / passes
-        warm_up_s = first_load_s - self.load_s if self.workers and first_load_s > 2 * self.load_s else 0.0
-        # Recent batches give the spread, and the totals the level.
-        usual = 1 - min(0.9, warm_up_s * totals.passes * self.workers / max(totals.load_s, 1e-9))
-        loads_s = recent.scaled(
-            usual * self.per_load(totals.cpu_s) / max(recent.cpu_s, 1e-9),
-            usual * self.per_load(totals.blocked_s) / max(recent.blocked_s, 1e-9),
-        )
+        first_load_s, usual_s = totals.opening_load_s / passes, recent.cpu_s + recent.blocked_s
+        calm = 1 - totals.runqueue_s / max(totals.load_s, 1e-9)
+        warms_up = self.workers and totals.passes and calm * first_load_s > 2 * usual_s
+        warm_up_s = calm * first_load_s - usual_s if warms_up else 0.0
+        loads_s = recent.loads_s
+        if not warms_up:  # recent batches give the spread, and the totals the level
+            loads_s = recent.scaled(
+                self.per_load(totals.cpu_s) / max(recent.cpu_s, 1e-9),
+                self.per_load(totals.blocked_s) / max(recent.blocked_s, 1e-9),
+            )
         opening_s = totals.opening_s + totals.closing_s - totals.opening_sampler_s - totals.opening_load_s
         length = loader.length or (round(totals.fetches / totals.passes) if totals.passes > 1 else None)
         return Pipeline(

@@ -56,7 +56,7 @@ def step_lines(window: Window, sites: dict[str, Site]) -> list[Line]:
     exact_s[OTHER] = max(0.0, window.host_s.get(OTHER, 0.0) - sum(window.spans_s.values()))
     lines = []
     for group, times in window.lines.items():
-        if window.sampled_s.get(group) and window.steps:
+        if window.sampled_s.get(group) and exact_s.get(group) and window.steps:
             lines += _spread(
                 times, sites, group, exact_s.get(group, 0.0) / window.sampled_s[group] / window.steps
             )

@@ -14,7 +14,7 @@ _COUNTS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 _MEMORY_SHARE = 0.7
 _SMALLEST_WORKER_BYTES = 50e6
 # The count is chosen for loads this much slower, so that it is not just barely enough.
-_HEADROOM = 1.1
+_HEADROOM = 1.3
 _NEAR_BEST = 1.04
 _WORTH_PERSISTING = 1.04
 

@@ -52,6 +52,7 @@ class LoaderLog:
         self._cores: set[int] = set()
         self._workers: dict[int, list[float]] = {}
         self._recent: deque[Load] = deque(maxlen=_RECENT_LOADS)
+        self._openers: deque[Load] = deque(maxlen=16)
         self._slowest: tuple[float, int] | None = None
         self._first_samples_s: deque[float] = deque(maxlen=16)
         self._usual_samples_s: deque[float] = deque(maxlen=64)
@@ -73,8 +74,8 @@ class LoaderLog:
         sums = self._workers.setdefault(cost.worker, [0.0] * 4)
         for column, amount in enumerate((1, cost.cpu_s, cost.runqueue_s, blocked_s)):
             sums[column] += amount
-        if not cost.opens_pass or not self._recent:  # a worker's first batch may include its warming up
-            self._recent.append(Load(round(cost.cpu_s + blocked_s, 5), round(blocked_s, 5)))
+        loads = self._openers if cost.opens_pass else self._recent  # a first batch may include warming up
+        loads.append(Load(round(cost.cpu_s + blocked_s, 5), round(blocked_s, 5)))
         if cost.slowest and not cost.opens_pass and (self._slowest is None or cost.slowest > self._slowest):
             self._slowest = cost.slowest
 
@@ -93,7 +94,7 @@ class LoaderLog:
             worker_cores=len(self._cores) or None,
             worker_threads=self.threads,
             workers=workers,
-            recent=list(self._recent.copy()),
+            recent=list(self._recent.copy() or self._openers.copy()),
             slowest_sample=str(self._slowest[1]) if self._slowest else None,
             unqueued_share=self._unqueued_share(),
         )

@@ -62,13 +62,18 @@ class Sample(NamedTuple):
     context: object
 
 
+class _State(NamedTuple):
+    asleep: bool
+    sleeps: int  # so far
+
+
 class StackSampler:
     """Create it on the thread to watch, and call `sample` on another."""
 
     def __init__(self) -> None:
         self.sites = SiteFinder()
         self._thread_id = threading.get_ident()
-        self._stat_path = f"/proc/self/task/{threading.get_native_id()}/stat"
+        self._status_path = f"/proc/self/task/{threading.get_native_id()}/status"
         self._random = random.Random()  # the user's random state stays as it is
 
     def sample(
@@ -77,16 +82,14 @@ class StackSampler:
         """Sleep for a random gap, then sample. `source.attribute` is read at the same instant."""
         global _normal_switch_s
         started_s = time.perf_counter()
-        due_s = started_s + mean_gap_s * self._random.uniform(0.1, 1.9)
-        if due_s - started_s > _LEAD_S:
-            idle(due_s - started_s - _LEAD_S)
-            # `idle` may have overrun, or been cut short by the run's end.
-            due_s = time.perf_counter() + _LEAD_S
+        gap_s = mean_gap_s * self._random.uniform(0.1, 1.9)
+        held_up = gap_s > _LEAD_S and self._is_held_up(idle, gap_s - _LEAD_S)
         _normal_switch_s = sys.getswitchinterval()
         sys.setswitchinterval(min(_normal_switch_s, _SHORT_SWITCH_S))
         try:
             switches = _context_switches()
-            time.sleep(max(due_s - time.perf_counter(), 1e-5))
+            if not held_up:
+                time.sleep(min(gap_s, _LEAD_S))
             frame = sys._current_frames().get(self._thread_id)
             context = getattr(source, attribute)
             if frame is None or context is None:
@@ -96,7 +99,7 @@ class StackSampler:
             if switches is None:
                 waited_for_gil = frame.f_code.co_code[frame.f_lasti] in _INTERPRETER_ONLY
             else:
-                waited_for_gil = (_context_switches() or 0) > switches + 1  # one is the sleep itself
+                waited_for_gil = held_up or (_context_switches() or 0) > switches + 1  # one is the sleep
         finally:
             _restore_switch_interval()
         site = self.sites.find(frame)
@@ -104,24 +107,41 @@ class StackSampler:
         found = LineTime(seconds, 1)
         if waited_for_gil:
             found.interpreter_s = seconds
-        elif self._is_asleep():
+        elif (state := self._thread_state()).asleep:
             found.blocked_s = seconds
-        elif site.loop and self._moves_on(position):
+        elif site.loop and self._moves_on(position, state):
             found.brief_s = seconds
         return Sample(site, found, context)
 
-    def _is_asleep(self) -> bool:
+    def _is_held_up(self, idle: Callable[[float], object], seconds: float) -> bool:
+        """Idle, and tell whether one long call then kept the GIL. The thread has only just left that call."""
+        switches, due_s, cpu_s = _context_switches(), time.perf_counter() + seconds, time.thread_time()
+        idle(seconds)
+        late_s = time.perf_counter() - due_s - (time.thread_time() - cpu_s)
+        # A thread that wants the GIL wakes once in each switch interval. One without a core doesn't.
+        return late_s > 2 * _LEAD_S and switches is not None and (_context_switches() or 0) > switches + 2
+
+    def _thread_state(self) -> _State:
         # Opening the file releases the GIL, so a thread that only waited for it reads as running.
         try:
-            with open(self._stat_path, "rb", buffering=0) as stat:
-                return stat.read(128).rpartition(b")")[2][1:2] in (b"S", b"D")
-        except OSError:
-            return False
+            with open(self._status_path, "rb", buffering=0) as file:
+                status = file.read(4096)
+            state = status.partition(b"\nState:")[2].lstrip()[:1]
+            return _State(
+                state in (b"S", b"D"), int(status.partition(b"\nvoluntary_ctxt_switches:")[2].split()[0])
+            )
+        except (OSError, IndexError, ValueError):
+            return _State(False, 0)
 
-    def _moves_on(self, position: object) -> bool:
-        switches = _context_switches()
+    def _moves_on(self, position: object, before: _State) -> bool:
+        """Whether the thread's native call ends within a fraction of a millisecond."""
         time.sleep(_SECOND_LOOK_S)
         frame = sys._current_frames().get(self._thread_id)
-        if switches is not None and (_context_switches() or 0) > switches + 1:
+        if frame is not None and position != (frame.f_code, frame.f_lasti, id(frame)):
             return True
-        return frame is not None and position != (frame.f_code, frame.f_lasti, id(frame))
+        del frame
+        # A loop around one call is always found at that call. But it has to sleep while we keep the GIL.
+        until_s = time.perf_counter() + _SECOND_LOOK_S / 2
+        while time.perf_counter() < until_s:
+            pass
+        return self._thread_state().sleeps > before.sleeps

@@ -17,6 +17,8 @@ from .loader_stalls import waited_for
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _WORTH_FREEING_BYTES = 1e9
+# Spare workers are insurance against slower data later, so it takes a clear gain to warn of them.
+_WORTH_GIVING_UP_WORKERS = 1.4
 
 
 def worker_threads(case: Case, found: list[Finding]) -> Iterator[Finding]:
@@ -71,7 +73,7 @@ def training_threads(case: Case, found: list[Finding]) -> Iterator[Finding]:
 
 def too_many_workers(case: Case, found: list[Finding]) -> Iterator[Finding]:
     feed = case.train_feed
-    if feed is None or not feed.workers or not feed.seen_inside:
+    if feed is None or not feed.workers or not feed.seen_inside or feed.idle_share < 0.5:
         return
     if any(f.target == feed.name and f.code != "worker-restart" for f in found):
         return
@@ -112,5 +114,9 @@ def too_many_workers(case: Case, found: list[Finding]) -> Iterator[Finding]:
         cure,
         wording.loader_change(**settings),
         feed.name,
-        severity="warning" if short_of_memory else "info" if gain < 1.1 or restarts else None,
+        severity="warning"
+        if short_of_memory
+        else "info"
+        if gain < _WORTH_GIVING_UP_WORKERS or restarts
+        else None,
     )

@@ -28,9 +28,7 @@ _BLOCKED_SHARE = 0.7
 _LEAST_SAMPLES = 4
 _LEAST_NODES = 300
 _MOST_A_SMALL_OPERATION_S = 60e-6
-# Backward over forward, for small operations and for large ones.
-_SMALL_BACKWARD_RATIO = 1.45
-_LARGE_BACKWARD_RATIO = 2.0
+_MOST_BACKWARD_OVER_FORWARD = 2.5
 GPU_HOST_BOUND_SHARE = 0.2
 
 
@@ -62,8 +60,12 @@ def frequent_sync(case: Case, found: list[Finding]) -> Iterator[Finding | RuledO
     reads = [line for line in lines if line.site.call == "read"]
     if case.on_cpu:  # nothing is waited for here, so a line that only computes before it reads is innocent
         reads = [line for line in reads if line.group in PHASES and line.interpreter + line.brief >= 0.5]
+    loops = {line.place for line in reads if line.site.loop}
+    reads += [line for line in lines if line.place in loops and line not in reads]
     cost_s = seconds_of(reads + emptying)
     if case.gpu:
+        if not case.gpu.has_utilization and min(cost_s, case.gpu.unknown_s) >= 0.03 * case.total_s:
+            return  # events alone can't tell whether the GPU idles after them
         # While the host waits in a read, the GPU works. The loss is the idling that follows.
         cost_s = min(cost_s, case.gpu.host_idle_s)
     elif not case.on_cpu:
@@ -116,7 +118,7 @@ def _is_small_operations(case: Case, loop: list[Line]) -> bool:
         return False
     nodes = case.whole.graph_nodes / case.steps
     if nodes >= _LEAST_NODES and seconds_of(loop) / nodes <= _MOST_A_SMALL_OPERATION_S:
-        return quick >= 0.6
+        return quick >= 0.5
     return samples >= 20 and quick >= 0.85 and held >= 0.25  # they make no graph, or can't be counted
 
 
@@ -130,9 +132,8 @@ def tiny_ops(case: Case, found: list[Finding]) -> Iterator[Finding]:
     forward_s, operations = saved_s.get(FORWARD, 0.0), "Small operations in a loop"
     if nodes >= _LEAST_NODES and forward_s:
         # Samples in backward see only `loss.backward()`, so its time is divided as forward's is.
-        small = _SMALL_BACKWARD_RATIO * forward_s
-        large = _LARGE_BACKWARD_RATIO * max(0.0, case.host_s[FORWARD] - forward_s)
-        saved_s[BACKWARD] = min(3 * forward_s, case.host_s[BACKWARD] * small / (small + large))
+        ratio = case.host_s[BACKWARD] / case.host_s[FORWARD]
+        saved_s[BACKWARD] = forward_s * min(_MOST_BACKWARD_OVER_FORWARD, 1.15 * ratio)
         operations = f"About {round(nodes, -2):,.0f} small operations a step"
     backward = f", counting {duration(saved_s[BACKWARD])} of backward" if BACKWARD in saved_s else ""
     in_loops = [replace(line, site=_at_loop(line)) for line in guilty]

@@ -75,7 +75,11 @@ def slow_handover(case: Case, found: list[Finding]) -> Iterator[Finding]:
         totals, pipeline = feed.totals, feed.pipeline
         parts, batch_bytes = feed.per_load(totals.batch_parts), feed.per_load(totals.batch_bytes)
         handover_s = max(pipeline.receive_s, pipeline.pin_s)
-        plain = 0 < parts < _MANY_PARTS and batch_bytes < _LARGE_BATCH_BYTES and handover_s < 0.005
+        plain = (
+            0 < parts < _MANY_PARTS
+            and batch_bytes < _LARGE_BATCH_BYTES
+            and handover_s < 0.003 + 0.001 * parts
+        )
         if not feed.workers or plain or handover_s * feed.batches_a_step < 0.3 * feed.wait_s:
             continue
         contents = f"{count(round(parts), 'tensor')} of {size(batch_bytes)} in all" if parts else "no tensors"

@@ -15,7 +15,8 @@ from ..lines import Line, by_phase, locations, seconds_of
 from ..what_if import Cure
 
 # Anomaly detection checks each gradient for NaN, which samples can't see inside backward.
-_NAN_CHECK_S = 25e-6
+_NAN_CHECK_S = 35e-6
+_WITH_STORING_STACKS = 1.15  # samples see only the making of each stack
 _LEAST_PAIRS = 5
 _LEAST_PADDING_SHARE = 0.2
 _PADDING_WARNING_SHARE = 0.4
@@ -50,6 +51,9 @@ def gc_pauses(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
         yield RuledOut("gc-pauses", f"garbage collection takes {wording.share_of_step(case, cost_s)}")
         return
     lines, manual = _in_call(case, "gc"), case.whole.manual_gc_s > 0.5 * case.whole.gc_s
+    reading = {line.place for line in _in_call(case, "read") if line.site.loop}
+    if not manual and seconds_of(line for line in lines if line.place in reading) > 0.6 * seconds_of(lines):
+        return  # the tensors of a loop of reads set it off, and that loop is the cause
     # Time in a loader or in validation is only sampled, and a cure counts it as the step's.
     saved_s = _spread_like([line for line in lines if line.phase in HOST_PHASES], cost_s, OTHER)
     yield Finding(
@@ -73,7 +77,8 @@ def debug_mode(case: Case, found: list[Finding]) -> Iterator[Finding]:
     modes, gpu = case.setup.debug_modes, case.gpu
     if "anomaly" in modes:
         lines, nodes = _in_call(case, "anomaly"), case.whole.graph_nodes / case.steps
-        saved_s = by_phase(lines) | {BACKWARD: min(nodes * _NAN_CHECK_S, 0.7 * case.host_s[BACKWARD])}
+        saved_s = {phase: _WITH_STORING_STACKS * seconds for phase, seconds in by_phase(lines).items()}
+        saved_s[BACKWARD] = min(nodes * _NAN_CHECK_S, 0.7 * case.host_s[BACKWARD])
         lightning = case.setup.framework == "lightning"
         yield Finding(
             "debug-mode",

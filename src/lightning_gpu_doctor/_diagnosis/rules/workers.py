@@ -171,7 +171,9 @@ def _beyond_workers(case: Case, feed: Feed, limit: str | None) -> Finding | None
         finding = _cpu_limited(case, feed, None if _cores_are_full(case, feed) else limit)
     else:
         return None
-    return replace(finding, may_warn=feed.wait_s >= _LEAST_WAIT_SHARE * case.total_s)
+    # Workers that take training's core cost it time without making it wait for a batch.
+    crowded_out = case.cpu_rate("runqueue_s") >= 2 * _LEAST_WAIT_SHARE and not case.foreign_cores
+    return replace(finding, may_warn=feed.wait_s >= _LEAST_WAIT_SHARE * case.total_s or crowded_out)
 
 
 def _cores_are_full(case: Case, feed: Feed) -> bool:
@@ -209,7 +211,8 @@ def _cpu_limited(case: Case, feed: Feed, limit: str | None) -> Finding:
     elif worker_cores and worker_cores < min(machine.allowed_cores, feed.workers):
         cause = f"The workers' affinity confines them to {worker_cores} of {machine.allowed_cores} cores"
         fix = "Remove what narrows the workers' affinity: look in `worker_init_fn`, and at `KMP_AFFINITY`."
-        cure = Cure(pipelines={feed.name: replace(pipeline, cores=case.cores)})
+        widened = Cure(pipelines={feed.name: replace(pipeline, cores=case.cores)})
+        cure = widened if _gain(case, widened) >= WARNING_GAIN else cure
     elif machine.quota_cores and machine.quota_cores < machine.allowed_cores:
         cause = f"A CPU quota of {machine.quota_cores:g} cores is used up"
     elif machine.allowed_cores < machine.cores:
@@ -248,6 +251,6 @@ def innocent_loader(case: Case, found: list[Finding]) -> Iterator[RuledOut]:
             evidence = f"waiting for data takes only {wait}; more workers won't help"
         yield RuledOut("too-few-workers", evidence)
     if case.whole.cpu and case.cores - case.cores_used >= 0.6:
-        yield RuledOut("cpu-limited", f"{case.cores_used:.1f} of {case.cores:.3g} cores in use")
+        yield RuledOut("cpu-limited", f"{case.cores_used:.1f} of {round(case.cores, 1):g} cores in use")
     if feed.blocked_share < 0.2:
         yield RuledOut("slow-storage", f"{feed.blocked_share:.0%} of loading is spent waiting on I/O")
