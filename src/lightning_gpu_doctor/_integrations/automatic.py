@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -108,7 +108,7 @@ class Attachment:
         steps = started.monitor.timeline.steps
         if steps == 1:
             self._signal("trained")
-        if steps == self._most_steps:
+        if steps == self._most_steps and session.current is started:  # and the script has not ended itself
             started.before_finish = lambda: None
             started.finish()
             if started.monitor.rank == 0:
@@ -131,6 +131,8 @@ class Attachment:
         """No exception: `finally` blocks and `on_exception` hooks would write checkpoints."""
         for child in multiprocessing.active_children():
             child.terminate()  # DataLoader workers leave quietly when their parent says so
+        with contextlib.suppress(Exception):  # or Python would warn of the queues' semaphores
+            vars(multiprocessing.util)["_run_finalizers"](0)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()

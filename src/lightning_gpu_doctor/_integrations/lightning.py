@@ -45,9 +45,7 @@ class _Fit:
         started.yields = False
         monitor.find_log_dir = self._log_dir
         hooks = TorchHooks(started, Loop(monitor))
-        tap = trainer.profiler = ProfilerTap(trainer, monitor.timeline, GPUDoctor)
-        monitor.patches.on_undo(tap.remove)
-        monitor.patches.hide(ProfilerTap.profile, ProfilerTap.start, ProfilerTap.stop)
+        ProfilerTap(trainer, monitor.timeline, GPUDoctor).install(monitor.patches)
         hooks.time_as(CHECKPOINT, type(trainer), "save_checkpoint")
         for logger in trainer.loggers:
             for name in ("log_metrics", "save"):

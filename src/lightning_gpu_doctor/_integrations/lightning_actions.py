@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
-from .._probes.patches import is_tracing
+from .._probes.patches import Patches, is_tracing
 from .._probes.timeline import Timeline
 from .._records.names import BACKWARD, FETCH, FORWARD, OPTIMIZER, OTHER, TRANSFER
 
@@ -48,56 +46,41 @@ def _overrides(subject: Any, hook: str) -> bool:
 
 
 class ProfilerTap:
-    """Stands in for `trainer.profiler`, and passes everything on to the user's own."""
+    """Listens in on `trainer.profiler`. It stays the user's own object, with nothing stored on it."""
 
     def __init__(self, trainer: Any, timeline: Timeline, own_callback: type) -> None:
-        vars(self).update(
-            profiler=trainer.profiler,
-            _is_idle=type(trainer.profiler).__name__ == "PassThroughProfiler",
-            _trainer=trainer,
-            _timeline=timeline,
-            _own_callback=own_callback,
-            _spans={},
-        )
+        self._trainer, self._timeline, self._own_callback = trainer, timeline, own_callback
+        self._profiler = trainer.profiler
+        self._spans: dict[str, Any] = {}
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.profiler)
+    def install(self, patches: Patches) -> None:
+        # Lightning reports some 25 actions a step, so these are written out, without `Patches.wrap`.
+        kind, spans = type(self._profiler), self._spans
+        own_profile, own_start, own_stop = kind.profile, kind.start, kind.stop
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.profiler, name)
+        def profile(profiler: Any, action_name: str) -> Any:
+            if is_tracing() or profiler is not self._profiler:
+                return own_profile(profiler, action_name)
+            return spans.get(action_name) or self._learn(action_name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.profiler, name, value)
+        def start(profiler: Any, action_name: str) -> None:
+            own_start(profiler, action_name)
+            if not is_tracing() and profiler is self._profiler:
+                (spans.get(action_name) or self._learn(action_name)).__enter__()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # A copy of the trainer gets the user's profiler, and needs nothing of ours to load.
-        return getattr, (SimpleNamespace(profiler=self.profiler), "profiler")
+        def stop(profiler: Any, action_name: str) -> None:
+            if not is_tracing() and profiler is self._profiler:
+                spans.get(action_name, _NOTHING).__exit__(None, None, None)
+            own_stop(profiler, action_name)
 
-    def remove(self) -> None:
-        if self._trainer.profiler is self:
-            self._trainer.profiler = self.profiler
+        patches.on_undo(self._let_go)
+        patches.put(kind, "start", start)
+        patches.put(kind, "stop", stop)
+        if kind.__name__ == "PassThroughProfiler":  # any other's `profile` calls the two above
+            patches.put(kind, "profile", profile)
 
-    def profile(self, action: str) -> Any:
-        if is_tracing():
-            return self.profiler.profile(action)
-        span = self._spans.get(action) or self._learn(action)
-        return span if self._is_idle else self._both(span, action)
-
-    def start(self, action: str) -> None:
-        self.profiler.start(action)
-        if not is_tracing():
-            (self._spans.get(action) or self._learn(action)).__enter__()
-
-    def stop(self, action: str) -> None:
-        if not is_tracing():
-            self._spans.get(action, _NOTHING).__exit__(None, None, None)
-        self.profiler.stop(action)
-
-    @contextlib.contextmanager
-    def _both(self, span: Any, action: str) -> Iterator[Any]:
-        with self.profiler.profile(action) as value, span:
-            yield value
+    def _let_go(self) -> None:
+        self._trainer = self._profiler = None
 
     def _learn(self, action: str) -> Any:
         span: Any = _NOTHING

@@ -45,6 +45,9 @@ class Doctor:
     def _prepare(self) -> None:
         """The rest of an integration's constructor."""
 
+    def _resume(self) -> None:
+        """A run inside this doctor's own has ended."""
+
     @property
     def report(self) -> Report:
         """The diagnosis so far, or of the last run. Before any run it has no steps."""
@@ -66,7 +69,7 @@ class Session:
         self.yields = True  # whether a later run may end this one, which may have been abandoned
         self.optional = False  # whether it ends in silence when it saw no training
 
-    def finish(self, error: BaseException | None = None, silently_if_idle: bool = False) -> None:
+    def finish(self, error: BaseException | None = None, for_another: bool = False) -> None:
         global current
         if current is not self:
             return
@@ -75,13 +78,18 @@ class Session:
         try:
             if monitor.live:
                 monitor.guard.run("finding the last step", self.before_finish)
-            if (self.optional or silently_if_idle) and not monitor.begun:
+            if (self.optional or for_another) and not monitor.begun:
                 monitor.stop()
             else:
                 monitor.finish(error)
         except Exception as failure:
             monitor.guard.run("restoring what was patched", monitor.patches.undo)
             console.warn(f"GPU Doctor could not finish its report ({cause_of(failure)}).")
+        if monitor.begun:
+            for outer in outer_doctors:
+                outer._monitor = monitor
+        if not for_another and outer_doctors and self.subject is not outer_doctors[-1]:
+            outer_doctors[-1]._resume()
 
 
 current: Session | None = None
@@ -103,7 +111,7 @@ def start(
         if not current.yields or _runs_on_another_thread(current.monitor):
             console.say("GPU Doctor watches one run at a time in a process, so this one goes unwatched.")
             return None
-        current.finish(silently_if_idle=True)
+        current.finish(for_another=True)
     options, monitor = doctor._options, None
     for outer in reversed(outer_doctors):
         options = options.over(outer._options)

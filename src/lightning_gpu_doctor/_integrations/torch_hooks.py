@@ -93,7 +93,6 @@ class TorchHooks:
         if HAS_OPTIMIZER_HOOKS:
             patches.on_undo(_optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
             patches.on_undo(_optimizers.register_optimizer_step_post_hook(self._after_step).remove)
-            patches.hide(self._before_step, self._after_step)
         self.time_as(OPTIMIZER, torch.optim.Optimizer, "zero_grad")
         self.time_as(OPTIMIZER, torch.nn.utils, "clip_grad_norm_")
         scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler

@@ -57,7 +57,8 @@ class _Training:
         patches.wrap(kind, "training_step", self._training_step)
         patches.wrap(kind, "evaluate", self._evaluate)
         patches.wrap(kind, "log", self._log)
-        patches.wrap_if_present(kind, "_run_epoch", self._ending_on_error)
+        for name in ("_run_epoch", "get_batch_samples", "_maybe_log_save_evaluate"):
+            patches.wrap_if_present(kind, name, self._ending_on_error)
         hooks.time_as(TRANSFER, kind, "_prepare_inputs")
         for name in ("_save_checkpoint", "save_model"):
             hooks.time_as(CHECKPOINT, kind, name)

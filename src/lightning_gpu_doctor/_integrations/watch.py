@@ -22,21 +22,26 @@ class watch(Doctor):
     without a torch DataLoader.
     """
 
+    _entered = False
+
     def __enter__(self: W) -> W:
         current = session.current
         if current is None or current.optional:
             self._start(optional=False)
             session.outer_doctors.append(self)
+            self._entered = True
         else:  # another doctor watches this loop already
             self._monitor = current.monitor
             current.monitor.options = self._options.over(current.monitor.options)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self in session.outer_doctors:
-            session.outer_doctors.remove(self)
-            if session.current is not None and session.current.monitor is self._monitor:
-                session.current.finish(error)
+        if not self._entered:
+            return
+        self._entered = False
+        if (current := self._session()) is not None:
+            current.finish(error)
+        session.outer_doctors.remove(self)
 
     def step(self) -> None:
         """Say that a training step has just ended. From the first call on, only this ends steps."""
@@ -48,12 +53,19 @@ class watch(Doctor):
         loop = self._loop()
         return iter(loader) if loop is None else loop.batches(loader)
 
-    def _loop(self) -> InferredLoop | None:
+    def _session(self) -> Session | None:
         current = session.current
-        if current is None or current.monitor is not self._monitor:
+        return current if current and (current.subject is self or current.monitor is self._monitor) else None
+
+    def _loop(self) -> InferredLoop | None:
+        current = self._session()
+        if current is None or threading.get_ident() != current.monitor.thread_id:
             return None
-        on_its_thread = threading.get_ident() == current.monitor.thread_id
-        return current.loop if on_its_thread and isinstance(current.loop, InferredLoop) else None
+        return current.loop if isinstance(current.loop, InferredLoop) else None
+
+    def _resume(self) -> None:
+        if self._entered:
+            self._start(optional=True)
 
     def _start(self, optional: bool) -> None:
         def install(started: Session) -> None:

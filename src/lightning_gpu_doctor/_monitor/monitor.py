@@ -16,7 +16,7 @@ from .._outputs import terminal
 from .._probes.guard import Guard
 from .._probes.interpreter import CollectionProbe, CompileProbe
 from .._probes.loaders import LoaderProbe, Loop
-from .._probes.patches import Patches
+from .._probes.patches import Patches, hide_from_compiler
 from .._probes.recorder import DROPPED
 from .._probes.timeline import Step, Timeline
 from .._records.measurements import Framework, Machine, Measurements
@@ -69,6 +69,7 @@ class Monitor:
         def sampling() -> tuple[float, float]:
             return self.collector.age_s(), self._cost.thinning
 
+        self.guard.run("hiding from torch.compile", hide_from_compiler)
         loaders = LoaderProbe(self.timeline, self.collector.book, self.guard, sampling)
         self.guard.run("the DataLoader probe", loaders.install, self.patches, loop)
         self.guard.run("watching garbage collection", CollectionProbe, self.timeline, self.patches)
@@ -204,7 +205,6 @@ class Monitor:
         self._take_position()
         if self.world_size > 1:
             self.guard.run("the exchange between ranks", self._join_ranks)
-        self.guard.run("hiding from torch.compile", self.patches.hide)
         remark = " (no GPU in use, so no GPU figures)" if self.devices.kind == "cpu" else ""
         self.guard.run(
             "reporting", self._publisher.start, self._log_dir(), self.run_id, self.rank == 0, remark

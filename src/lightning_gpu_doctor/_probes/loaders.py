@@ -22,6 +22,8 @@ from .timeline import Timeline, Visit
 STEP_FINDER = "finding the steps"
 _PART = "the DataLoader probe"
 _channels = itertools.count()
+# Persistent workers outlive a run, and go on sending their costs to the next.
+_channel_of: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class Loop(Protocol):
@@ -66,7 +68,6 @@ class LoaderProbe:
     def _look_inside(self, patches: Patches) -> None:
         patches.wrap(dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
         patches.wrap(dataloader._MultiProcessingDataLoaderIter, "__init__", self._start_workers)
-        patches.hide(MeteredFetcher.fetch, MeteredFetcher._inspect, self._deliver_inline)
 
     def _release(self) -> None:
         loading.receivers.clear()
@@ -104,7 +105,9 @@ class LoaderProbe:
             return  # a subclass's own kind of iterator
         self._iterators[iterator] = watched
         watched.visit.loader.iterator = weakref.ref(iterator)
-        if type(iterator) is dataloader._SingleProcessDataLoaderIter:
+        if iterator in _channel_of:
+            self._listen(_channel_of[iterator], watched)
+        elif type(iterator) is dataloader._SingleProcessDataLoaderIter:
             visit = watched.visit
             iterator._dataset_fetcher = MeteredFetcher(
                 iterator._dataset_fetcher, 0, lambda batch, cost: self._deliver_inline(visit, batch, cost)
@@ -122,7 +125,8 @@ class LoaderProbe:
             original(iterator, loader, *args, **kwargs)
             return
         channel, user_function = next(_channels), loader.worker_init_fn
-        loading.receivers[channel] = lambda *arrival: self._guard.run(_PART, self._receive, watched, *arrival)
+        _channel_of[iterator] = channel
+        self._listen(channel, watched)
         weakref.finalize(iterator, loading.receivers.pop, channel, None)
         age_s, thinning = self._sampling()
         loader.worker_init_fn = WorkerStart(
@@ -132,6 +136,9 @@ class LoaderProbe:
             original(iterator, loader, *args, **kwargs)
         finally:
             loader.worker_init_fn = iterator._worker_init_fn = user_function
+
+    def _listen(self, channel: int, watched: _Watched) -> None:
+        loading.receivers[channel] = lambda *arrival: self._guard.run(_PART, self._receive, watched, *arrival)
 
     def _receive(self, watched: _Watched, cost: BatchCost, unpickling_started_s: float) -> None:
         now_s = time.perf_counter()

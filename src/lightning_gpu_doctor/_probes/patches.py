@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -18,15 +18,49 @@ def _never() -> bool:
 
 
 # torch.compile replaces a call to this function by True in the code that it traces.
-is_tracing: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", _never)
+is_tracing: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_dynamo_compiling", None
+) or getattr(torch._utils, "is_compiling", _never)
+
+_PACKAGE = __name__.partition(".")[0]
+_ON_TRAINING_THREAD = tuple(f"{_PACKAGE}.{floor}." for floor in ("_integrations", "_monitor", "_probes"))
+_hidden_modules: set[str] = set()
 
 
-def hide_from_compiler(*functions: Function) -> None:
-    """Keep torch.compile from making graphs of our frames when compiled code falls back to Python."""
-    skip_code = getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", None)
-    if skip_code:
-        for function in functions:
-            skip_code(function.__code__)
+def _codes_in(thing: object, module: str) -> Iterator[CodeType]:
+    parts: list[object] = []
+    if isinstance(thing, CodeType):
+        yield thing
+        parts = list(thing.co_consts)
+    elif isinstance(thing, FunctionType) and thing.__globals__.get("__name__") == module:
+        parts = [thing.__code__]
+    elif isinstance(thing, (staticmethod, classmethod, property)):
+        parts = [thing.fget if isinstance(thing, property) else thing.__func__]
+    elif isinstance(thing, type) and thing.__module__ == module:
+        parts = list(vars(thing).values())
+    for part in parts:
+        yield from _codes_in(part, module)
+
+
+def hide_from_compiler() -> None:
+    """When compiled code falls back to Python, torch.compile takes on every frame that it calls.
+
+    This asks its C part to leave ours alone, which spares the seconds that importing the rest takes.
+    """
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if frames is None:
+        return
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_ON_TRAINING_THREAD) and name not in _hidden_modules:
+            _hidden_modules.add(name)
+            for code in [code for thing in vars(module).values() for code in _codes_in(thing, name)]:
+                if hasattr(frames, "skip_code"):
+                    frames.skip_code(code)
+                else:
+                    actions = frames._FrameAction
+                    frames.set_code_exec_strategy(
+                        code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+                    )
 
 
 class Patches:
@@ -36,14 +70,12 @@ class Patches:
         self.live = True
         self._undo: list[Callable[[], object]] = []
         self._wrapped: set[tuple[int, str]] = set()
-        self._functions: list[Function] = []
 
     def wrap(self, owner: Any, name: str, around: Function) -> None:
         """Have `owner.name(*args)` call `around(original, *args)`. A second call for it does nothing."""
         if (id(owner), name) in self._wrapped:
             return
         original = getattr(owner, name)
-        inherited = name not in vars(owner)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -55,33 +87,32 @@ class Patches:
         if isinstance(owner, ModuleType):  # so that pickle finds the wrapper under its own name
             wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
 
+        self.put(owner, name, wrapper)
+        self._wrapped.add((id(owner), name))
+
+    def put(self, owner: Any, name: str, function: Function) -> None:
+        """Replace `owner.name` by a function that knows to pass calls through once `live` is false."""
+        inherited, original = name not in vars(owner), vars(owner).get(name)
+
         def undo() -> None:
-            if vars(owner).get(name) is not wrapper:
-                return  # somebody has wrapped ours, which now only passes calls through
+            if vars(owner).get(name) is not function:
+                return  # somebody has wrapped ours
             if inherited:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
 
-        setattr(owner, name, wrapper)
-        self._wrapped.add((id(owner), name))
+        setattr(owner, name, function)
         self.on_undo(undo)
-        self.hide(wrapper, getattr(around, "func", around))
 
     def wrap_if_present(self, owner: Any, name: str, around: Function) -> None:
         if callable(getattr(owner, name, None)):
             self.wrap(owner, name, around)
-
-    def hide(self, *functions: Function) -> None:
-        """Hide functions from the compiler. Call it without any once the compiler may have loaded."""
-        self._functions += functions
-        hide_from_compiler(*(functions or self._functions))
 
     def on_undo(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)
 
     def undo(self) -> None:
         self.live = False
-        self._functions.clear()
         while self._undo:
             self._undo.pop()()
