@@ -38,14 +38,19 @@ def summarize(report: Report) -> RankSummary | None:
     )
 
 
+def usual_place(ranks: int) -> int:
+    """Counted from the quickest, the rank to compare with. Not the median: most machines may be slow."""
+    return ranks // 4
+
+
 def shortened(summaries: list[RankSummary]) -> list[RankSummary]:
     """Only the slowest ranks and the usual ones keep their lines and their advisory's text."""
     order = sorted(
         summaries,
         key=lambda s: s.step_ms.total - s.step_ms.communication - s.step_ms.validation - s.step_ms.checkpoint,
     )
-    middle = max(0, len(order) // 2 - 2)
-    detailed = {summary.rank for summary in (*order[-_DETAILED_RANKS:], *order[middle : middle + 4])}
+    usual = max(0, usual_place(len(order)) - 2)
+    detailed = {summary.rank for summary in (*order[-_DETAILED_RANKS:], *order[usual : usual + 4])}
 
     def brief(summary: RankSummary) -> RankSummary:
         advisory = summary.advisory and replace(

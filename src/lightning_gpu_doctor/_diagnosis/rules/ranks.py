@@ -15,6 +15,7 @@ from ..._records.units import duration, listing
 from .. import what_if, wording
 from ..case import Case
 from ..findings import Area, Finding, has
+from ..rank_summary import usual_place
 from ..what_if import Cure
 from .loader_stalls import waited_for
 
@@ -82,11 +83,20 @@ def _cause(slow: RankSummary, usual: RankSummary, gap_s: float) -> tuple[Area, s
     return "compute", why, "Look for a slower card, or another job, on that rank's machine.", lines
 
 
+def _has_same_cause(slow: RankSummary, usual: RankSummary, lines: list[Location]) -> bool:
+    """Whether the slow rank's own advisory is about what makes it late."""
+    own = slow.advisory
+    if own is None or usual.advisory is None or usual.advisory.code != own.code:
+        return own is not None
+    places = [[(p.file, p.line) for p in found[:1]] for found in (own.locations, lines)]
+    return places[0] == places[1] != []
+
+
 def straggler(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
     ranks = sorted((summary for summary in case.measured.ranks if summary.steps >= 4), key=_own_s)
     if len(ranks) < 2:
         return
-    slow, usual = ranks[-1], ranks[(len(ranks) - 1) // 2]
+    slow, usual = ranks[-1], ranks[usual_place(len(ranks))]
     # The gap costs time only if the others really wait for it.
     gap_s = min(
         _own_s(slow) - _own_s(usual), (usual.step_ms.communication - slow.step_ms.communication) / 1e3
@@ -102,8 +112,7 @@ def straggler(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
         late = sorted(s.rank for s in ranks if _own_s(s) - _own_s(usual) >= 0.7 * gap_s)
         area, why, fix, lines = _cause(slow, usual, gap_s)
         own = slow.advisory
-        shared = own is not None and usual.advisory is not None and usual.advisory.code == own.code
-        ours = slow.rank == case.measured.rank and own is not None and not shared
+        ours = slow.rank == case.measured.rank and _has_same_cause(slow, usual, lines)
         yield Finding(
             "straggler",
             area,
