@@ -35,6 +35,7 @@ def report_folders():
 @pytest.mark.parametrize("in_a_list", [False, True])
 @pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
 def test_both_lightning_namespaces(namespace, in_a_list):
+    pytest.importorskip(namespace)
     job, doctor = Job(), doctor_for("lightning")
     trainer = lightning_trainer(job, [doctor] if in_a_list else doctor, namespace)
     trainer.fit(lightning_module(job, namespace), train_loader(job))

@@ -33,6 +33,7 @@ class Attachment:
         self._patches = Patches()
         self._accelerator: Any = None
         self._refused = False
+        self._trainer_calls = 0  # that are running. What a trainer loads is no plain loop
         session.outer_doctors.insert(0, self._watch)
         session.on_start.append(self._on_start)
 
@@ -49,8 +50,12 @@ class Attachment:
             wrap(module.Accelerator, "prepare", self._prepare)
         elif module.__name__ == "transformers.trainer":
             wrap(module.Trainer, "train", self._train)
+            for name in ("evaluate", "predict"):
+                wrap(module.Trainer, name, self._in_trainer)
         else:
             wrap(module.Trainer, "fit", self._fit)
+            for name in ("validate", "test", "predict", "tune"):
+                self._patches.wrap_if_present(module.Trainer, name, self._in_trainer)
 
     def _trip_on(self, owner: Any, name: str) -> None:
         def around(original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,7 +68,12 @@ class Attachment:
     def _start(self, from_loader: bool) -> bool:
         # A loader may be read by a prefetching thread, or inside another loader's worker.
         elsewhere = from_loader and threading.current_thread() is not threading.main_thread()
-        if self._refused or elsewhere or torch.utils.data.get_worker_info() is not None:
+        if (
+            self._refused
+            or self._trainer_calls
+            or elsewhere
+            or torch.utils.data.get_worker_info() is not None
+        ):
             return False
         self._watch._start(optional=True)
         started = session.current
@@ -79,24 +89,31 @@ class Attachment:
             session.current.finish()  # it began before Accelerate was in use
         return original(accelerator, *args, **kwargs)
 
+    def _in_trainer(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        self._trainer_calls += 1
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._trainer_calls -= 1
+
     def _fit(self, original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Only now is the list final: a script may have replaced it since building the Trainer.
         if any(isinstance(callback, Doctor) for callback in trainer.callbacks):
-            return original(trainer, *args, **kwargs)
+            return self._in_trainer(original, trainer, *args, **kwargs)
         doctor = import_module(".lightning", __package__).GPUDoctor()
         trainer.callbacks = [doctor, *trainer.callbacks]
         try:
-            return original(trainer, *args, **kwargs)
+            return self._in_trainer(original, trainer, *args, **kwargs)
         finally:
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not doctor]
 
     def _train(self, original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(callback, Doctor) for callback in trainer.callback_handler.callbacks):
-            return original(trainer, *args, **kwargs)
+            return self._in_trainer(original, trainer, *args, **kwargs)
         doctor = import_module(".transformers", __package__).GPUDoctorTrainerCallback()
         trainer.add_callback(doctor)
         try:
-            return original(trainer, *args, **kwargs)
+            return self._in_trainer(original, trainer, *args, **kwargs)
         finally:
             if doctor in trainer.callback_handler.callbacks:
                 trainer.remove_callback(doctor)

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 
 
+def imported_classes(name: str, *modules: str) -> tuple[type, ...]:
+    """The class `name` of each module that the script has imported."""
+    found = (getattr(sys.modules.get(module), name, None) for module in modules)
+    return tuple(dict.fromkeys(base for base in found if isinstance(base, type)))
+
+
 def base_classes(name: str, extra: str, *modules: str) -> tuple[type, ...]:
-    """The class `name` of each module that imports. Without any, a base that refuses to be built.
+    """Those classes, or else that of the first module that imports, or else one that refuses to be built.
 
     So `from lightning_gpu_doctor import ...` can name every integration, with any framework missing.
     """
-    found: list[type] = []
     problem = ""
     for module in modules:
-        try:
-            base = getattr(import_module(module), name)
-        except Exception as error:  # a broken install of one namespace must not take the other down
-            problem = problem or str(error)
-        else:
-            found += [base] if base not in found else []
+        if not imported_classes(name, *modules):
+            try:
+                import_module(module)
+            except Exception as error:  # a broken install of one namespace must not take the other down
+                problem = problem or str(error)
 
     class Missing:
         def __new__(cls, *args: object, **kwargs: object) -> Missing:
             raise ImportError(f"{cls.__name__} needs {extra} ({problem}). Install it: pip install {extra}")
 
-    return tuple(found) or (Missing,)
+    return imported_classes(name, *modules) or (Missing,)

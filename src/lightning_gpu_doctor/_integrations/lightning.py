@@ -18,20 +18,19 @@ from .._probes.timeline import Visit
 from .._records.names import BACKWARD, CHECKPOINT, OTHER, VALIDATION
 from .._records.report import Report
 from . import session
-from .frameworks import base_classes
+from .frameworks import base_classes, imported_classes
 from .lightning_actions import ProfilerTap
 from .loops import Loop
 from .plain import open_writer_folder
 from .session import Doctor, Session
 from .torch_hooks import HAS_OPTIMIZER_HOOKS, TorchHooks
 
+_NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+
 if TYPE_CHECKING:
     _Callback = object
 else:
-    # A Trainer takes a bare callback only from its own namespace, so this inherits from both.
-    _Callback = type(
-        "Callback", base_classes("Callback", "lightning", "lightning.pytorch", "pytorch_lightning"), {}
-    )
+    _Callback = type("Callback", base_classes("Callback", "lightning", *_NAMESPACES), {})
 
 
 class _Fit:
@@ -118,6 +117,10 @@ class GPUDoctor(Doctor, _Callback):
     _run: _Fit | None = None
 
     def _prepare(self) -> None:
+        # A Trainer takes a bare callback only from its own namespace, so this inherits from each that
+        # is in use by now. Importing the other would take over the first one's logging.
+        if (bases := imported_classes("Callback", *_NAMESPACES)) not in ((), _Callback.__bases__):
+            _Callback.__bases__ = bases
         # Under ddp_spawn a copy of this callback watches the run, and leaves word of its folder here.
         self._pointer = os.path.join(tempfile.gettempdir(), f"gpu_doctor_{os.urandom(8).hex()}")
         self._creator_pid = os.getpid()

@@ -57,6 +57,14 @@ def key_of(rank: int) -> str:
     return f"gpu_doctor/{rank}"
 
 
+def _has(client: Any, ranks: list[int]) -> bool:
+    """Whether all of these ranks have written, without the wait that `get` would make."""
+    keys = [key_of(rank) for rank in ranks]
+    if hasattr(client, "check"):
+        return bool(client.check(keys))
+    return all(client.compare_set(key, "", "") for key in keys)  # older torch; it leaves a value alone
+
+
 class RankExchange:
     """A store can hang, so only this object's thread talks to it, and nobody waits long for that."""
 
@@ -109,7 +117,7 @@ class RankExchange:
                     self._read_finals(client) if final else self._read(client)
                 elif self._outgoing is not None:
                     client.set(key_of(self._rank), msgspec.msgpack.encode(self._outgoing))
-                    client.check([key_of(self._rank)])  # `set` returns before the store has it
+                    _has(client, [self._rank])  # `set` returns before the store has it
                 self._cost.note_this_thread()
                 self._done.set()
         except Exception as error:  # the store lives in a process that may have ended
@@ -141,10 +149,10 @@ class RankExchange:
         return any(rank not in self._letters or not self._letters[rank].final for rank in ranks)
 
     def _look_for(self, ranks: list[int], client: Any) -> None:
-        if ranks and client.check([key_of(rank) for rank in ranks]):
+        if ranks and _has(client, ranks):
             self._present.update(ranks)
         else:
-            self._present.update(rank for rank in ranks if client.check([key_of(rank)]))
+            self._present.update(rank for rank in ranks if _has(client, [rank]))
 
     def _take(self, rank: int, letter: Letter) -> None:
         if letter.run == self.run:
