@@ -15,7 +15,7 @@ from .._records.names import (
     TRANSFER,
     VALIDATION,
 )
-from .._records.window import Window
+from .._records.window import DeviceTotals, Window
 
 HOST_PHASES = (*COMPUTE_PHASES, OTHER)
 # NVML's busy time goes first to the phases that launch nearly all kernels.
@@ -51,17 +51,27 @@ class GpuTime:
         return self.backward_lag_s is not None and self.backward_lag_s < 0.05 * self.step_s[BACKWARD]
 
 
+def _device_s(window: Window, device: DeviceTotals, phase: str) -> float:
+    """A phase's time on the device, where steps without events are taken to be like those with them."""
+    host_s, timed_s = window.host_s.get(phase, 0.0), device.host_s.get(phase, 0.0)
+    device_s = device.device_s.get(phase, 0.0)
+    if timed_s <= 0:
+        return host_s
+    if device_s <= timed_s:
+        return host_s * device_s / timed_s
+    # The host only queues this phase. A ratio would multiply any chance wait of the host's in it.
+    return host_s + (device_s - timed_s) * window.wall_s / sum(device.host_s.values())
+
+
 def gpu_time(window: Window) -> GpuTime | None:
     device = window.device
     if device is None or not window.steps or sum(device.device_s.values()) <= 0:
         return None
-    # Steps without events are taken to be like those with them.
-    step_s, queued_s = {}, {}
-    for phase in PHASES:
-        host_s, timed_s = window.host_s.get(phase, 0.0), device.host_s.get(phase, 0.0)
-        scale = host_s / timed_s if timed_s > 0 else 0.0
-        step_s[phase] = device.device_s.get(phase, 0.0) * scale if scale else host_s
-        queued_s[phase] = max(0.0, device.queued_s.get(phase, 0.0)) * scale
+    step_s = {phase: _device_s(window, device, phase) for phase in PHASES}
+    queued_s = {
+        phase: step_s[phase] * max(0.0, device.queued_s.get(phase, 0.0)) / (device.device_s.get(phase) or 1.0)
+        for phase in PHASES
+    }
     per_step = window.wall_s / sum(step_s.values()) / window.steps
     step_s = {phase: seconds * per_step for phase, seconds in step_s.items()}
     # A copy or a collective keeps the queue occupied, but is no work on the model.

@@ -21,6 +21,9 @@ _MEMORY = "reading GPU memory"
 _NVML = "reading the GPU through NVML"
 # NVML reports the recent past, which at first is start-up.
 _NVML_SETTLE_S = 0.5
+# Utilization is read at one pace throughout, or its mean would favour a part of the run.
+_UTILIZATION_GAP_S = 0.25
+_DENSE_READINGS_S = 30.0
 _STEPS_A_BURST = 64
 
 
@@ -129,11 +132,13 @@ class DeviceWatch:
                 self.unused_cards = nvml.visible_cards() if self.kind == "cpu" else []
                 return
             nvml.follow(self._cards)
-            started_s, gap_s = time.perf_counter(), _NVML_SETTLE_S
+            started_s, gap_s, all_due_s = time.perf_counter(), _NVML_SETTLE_S, 0.0
             while nvml.missing is None and not self._stop.wait(gap_s):
-                self._timeline.note(Readings(nvml.sample()))
+                age_s, gap_s = time.perf_counter() - started_s, _UTILIZATION_GAP_S
+                self._timeline.note(Readings(nvml.sample(only_utilization=age_s < all_due_s)))
                 self._cost.note_this_thread()
-                gap_s = 0.25 if time.perf_counter() - started_s < 30 else min(4.0, self._cost.thinning)
+                if age_s >= max(all_due_s, _DENSE_READINGS_S):
+                    all_due_s = age_s + min(4.0, self._cost.thinning)
         finally:
             nvml.close()
 

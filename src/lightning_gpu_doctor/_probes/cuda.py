@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import os
+import weakref
 from typing import Any, NamedTuple
 
 import torch
 
 from .._records.measurements import Card
+
+# CUDA can't be called in a forked process, and an event's destructor calls it. So a DataLoader worker
+# that collects a finished run's garbage must find every event still in use.
+_events: weakref.WeakSet[Any] = weakref.WeakSet()
+_kept_over_fork: list[Any] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: _kept_over_fork.extend(_events), after_in_parent=_kept_over_fork.clear)
 
 
 def device_of(tensor: Any) -> tuple[str, int]:
@@ -29,6 +38,7 @@ class CudaEvents:
     def record(self, event: Any | None) -> Any:
         if event is None:
             event = torch.cuda.Event(enable_timing=True)
+            _events.add(event)
         event.record(self._stream)
         return event
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -100,23 +102,18 @@ class DeviceClock:
         anchor_s = timed[0].device_s if self._anchor is timed[0] else timed[0].host_s
         if step.marks[0] is timed[0]:  # the step before shares it, and another thread may be reading that
             step.marks[0] = timed[0] = copy.copy(timed[0])
-        offsets_s, previous = [0.0], timed[0]
-        for mark in timed[1:]:
-            same = mark.event is previous.event
-            offsets_s.append(offsets_s[-1] + (0.0 if same else max(0.0, self._between(previous, mark))))
-            previous = mark
         # Events give only distances. The device can't reach a mark before the host made it, nor
         # before we last saw it unfinished, and the earliest start that allows both is the anchor.
-        earliest_s = [self._unfinished_at_s.get(index, mark.host_s) for index, mark in enumerate(timed)]
-        start_s = max(
-            anchor_s - _LEAK * offsets_s[-1],
-            *(at_s - offset_s for at_s, offset_s in zip(earliest_s, offsets_s, strict=True)),
-        )
+        offsets_s, start_s = [0.0], self._unfinished_at_s.get(0, -math.inf)
+        for index, (previous, mark) in enumerate(itertools.pairwise(timed), 1):
+            offset_s = offsets_s[-1]
+            if mark.event is not previous.event:
+                offset_s += max(0.0, self._events.seconds_between(previous.event, mark.event))
+                start_s = max(start_s, self._unfinished_at_s.get(index, mark.host_s) - offset_s)
+            offsets_s.append(offset_s)
+        start_s = max(start_s, anchor_s - _LEAK * offsets_s[-1])
         last = timed[-1]
         self._pool += {id(m.event): m.event for m in timed if m.event is not last.event}.values()
         for mark, offset_s in zip(timed, offsets_s, strict=True):
             mark.device_s = start_s + offset_s
         self._anchor = last
-
-    def _between(self, start: Mark, end: Mark) -> float:
-        return self._events.seconds_between(start.event, end.event)

@@ -131,32 +131,30 @@ class Nvml:
         pairs = zip(self._cards, self._busy, strict=False)
         return [replace(card, busy_share=busy.mean if busy.count else None) for card, busy in pairs]
 
-    def sample(self) -> dict[str, float]:
+    def sample(self, only_utilization: bool = False) -> dict[str, float]:
         """Each gauge that is supported, as the mean over the cards."""
         slow = self._turn % _SLOW_QUERIES_EVERY == 0
-        self._turn += 1
+        self._turn += not only_utilization
         columns: dict[str, list[float]] = {}
-        for position in range(len(self._handles)):
-            for name, value in self._read(position, slow).items():
+        for position, handle in enumerate(self._handles):
+            values = {} if only_utilization else self._read(position, slow)
+            if rates := _query("nvmlDeviceGetUtilizationRates", handle):
+                values[names.GPU_BUSY_SHARE] = rates.gpu / 100
+                self._busy[position].read(rates.gpu / 100)
+            for name, value in values.items():
                 if value is not None:
                     columns.setdefault(name, []).append(value)
         return {name: statistics.fmean(values) for name, values in columns.items()}
 
     def _read(self, position: int, slow: bool) -> dict[str, float | None]:
         handle = self._handles[position]
-        rates, memory = (
-            _query("nvmlDeviceGetUtilizationRates", handle),
-            _query("nvmlDeviceGetMemoryInfo", handle),
-        )
+        memory = _query("nvmlDeviceGetMemoryInfo", handle)
         values = {
-            names.GPU_BUSY_SHARE: rates.gpu / 100 if rates else None,
             names.GPU_USED_BYTES: memory.used if memory else None,
             names.GPU_POWER_W: _scaled(_query("nvmlDeviceGetPowerUsage", handle), 1e-3),
             names.GPU_TEMPERATURE_C: _temperature_c(handle),
             names.GPU_CLOCK_MHZ: _query("nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM),
         }
-        if rates:
-            self._busy[position].read(rates.gpu / 100)
         reasons = _query("nvmlDeviceGetCurrentClocksEventReasons", handle)
         if reasons is None:  # its name before driver 535
             reasons = _query("nvmlDeviceGetCurrentClocksThrottleReasons", handle)

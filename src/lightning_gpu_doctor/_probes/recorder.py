@@ -9,10 +9,10 @@ import statistics
 from collections import deque
 from collections.abc import Callable
 
-from .._records.names import CHECKPOINT, COMMUNICATION, COMPUTE_PHASES, FETCH, VALIDATION
+from .._records.names import CHECKPOINT, COMMUNICATION, COMPUTE_PHASES, FETCH, GPU_BUSY_SHARE, VALIDATION
 from .._records.window import DeviceTotals, ShapeTotals, Window, add, total
 from .lines import SiteTable, trimmed
-from .notes import add_named, gauge
+from .notes import Readings, add_named, gauge
 from .timeline import Mark, Step, Visit
 
 DROPPED = "dropped"  # a mark with this phase is outside the run
@@ -21,6 +21,7 @@ _FIRST_WINDOW_S = 0.2
 _STEPS_TO_JUDGE_STARTUP = 8
 _MOST_STARTUP_STEPS = 3
 _MOST_SHAPES = 4096
+_MOST_DROPPED_S = 0.1
 
 
 def _device_seconds(step: Step) -> dict[str, float]:
@@ -61,8 +62,11 @@ class Recorder:
         if timed:
             self._has_device_times = True
             self._add_device_times(step.marks, window)
+        # NVML was still read while the script went on after training, and saw an idle card.
+        went_on = step.marks[-1].host_s - step.marks[0].host_s - sum(seconds.values()) > _MOST_DROPPED_S
         for note in step.notes:
-            note.add_to(window)
+            if not (went_on and isinstance(note, Readings) and GPU_BUSY_SHARE in note.values):
+                note.add_to(window)
         self._add_counts(step, seconds, window)
         if step.count:
             self._add_shapes(step, self._compute_s(step, seconds, timed), window)

@@ -15,7 +15,6 @@ from .. import wording
 from ..case import Case, summed
 from ..findings import Finding
 from ..what_if import Cure
-from .gpu_transfer import slow_transfer as slow_transfer
 
 _SUSTAINED_SHARE = 0.5
 # Under load, a healthy card holds about this share of its top clock.
