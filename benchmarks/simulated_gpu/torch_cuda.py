@@ -70,7 +70,6 @@ class Runtime:
     def __init__(self, gpus: tuple[SimulatedGpu, ...], kind: str) -> None:
         self.gpus, self.kind = gpus, kind
         self.thread_id = threading.get_ident()
-        self.tells_uuid = True  # torch does since 2.5
         self.violations: list[str] = []
         self.events_made = 0
         self.ranges: list[str] = []
@@ -84,8 +83,9 @@ class Runtime:
     def properties(self, index: int) -> SimpleNamespace:
         gpu = self.card(index, "get_device_properties")
         major, minor = gpu.capability
-        uuid = {"uuid": gpu.uuid} if self.tells_uuid else {}
-        return SimpleNamespace(name=gpu.name, total_memory=gpu.total_bytes, major=major, minor=minor, **uuid)
+        return SimpleNamespace(
+            name=gpu.name, total_memory=gpu.total_bytes, major=major, minor=minor, uuid=gpu.uuid
+        )
 
     def memory_stats(self, index: int) -> dict[str, Any]:
         memory = self.gpus[index].memory
