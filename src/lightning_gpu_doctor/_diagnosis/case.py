@@ -58,6 +58,7 @@ class Case:
         self.between_s = sum(self.step_s[phase] for phase in BETWEEN_STEP_PHASES)
         self.on_cpu = self.setup.device == "cpu"
         self.trainee = "training" if self.on_cpu else "GPU"
+        self.held_up = "holding up training" if self.on_cpu else "holding up the GPU"
 
     @cached_property
     def lines(self) -> list[Line]:

@@ -40,7 +40,7 @@ class Feed:
 
     @property
     def seen_inside(self) -> bool:
-        return bool(self.loader.recent) and self.totals.loads > 0 and self.totals.fetches > 0
+        return bool(self.loader.recent) and self.totals.load_s > 0 and self.totals.fetches > 0
 
     @property
     def wait_s(self) -> float:

@@ -128,7 +128,7 @@ def _titles(advisories: list[Advisory]) -> str:
 
 def _opening(report: Report, width: int, most: int | None = None) -> list[str]:
     if not report.steps:
-        return wrapped(f"GPU Doctor saw no training steps. {report.headline}", width, most=most and most + 2)
+        return wrapped("GPU Doctor saw no training steps.", width, most=most and most + 2)
     verdict = wrapped(f"GPU Doctor: {report.verdict}. {report.headline}", width, most=most)
     return verdict + wrapped(f"{wording.pace(report)}.", width, most=most)
 

@@ -50,12 +50,13 @@ class SiteFinder:
     def __init__(self) -> None:
         # The frame that fetches batches, and its line: the loop around that is the training loop.
         self.training_loop: tuple[CodeType, int] | None = None
+        self._loops_around_backward: set[tuple[CodeType, int]] = set()
         self._lines: dict[tuple[str, int, str], _Line] = {}
         self._folder = os.getcwd() + os.sep
 
     def find(self, frame: FrameType | None) -> Site:
         user = library = loop = framework = call = None
-        innermost, library_is_model = True, False
+        innermost, library_is_model, in_backward = True, False, False
         while frame is not None and frame.f_code.co_name not in _LOOP_ENTRIES:
             code = frame.f_code
             origin, location, line_call, loop_line = self._describe(code, frame.f_lineno or 0)
@@ -71,6 +72,8 @@ class SiteFinder:
                     call = "compile"
                 elif location.function == "format_stack" and location.file.startswith("torch/"):
                     call = "anomaly"  # it notes the stack behind every operation
+                elif code.co_name == "backward" and location.file == "torch/autograd/__init__.py":
+                    in_backward = True
                 elif code.co_name == "_next_index":
                     call = "sampler"
                 elif framework is None and location.file.startswith(("lightning", "pytorch_l", "acc", "tra")):
@@ -81,6 +84,8 @@ class SiteFinder:
             elif user is None and not library_is_model:
                 library_is_model = code.co_name in _MODEL_ENTRIES
                 library = location if library_is_model else library or location
+            if in_backward and loop_line and len(self._loops_around_backward) < _MOST_CACHED_LINES:
+                self._loops_around_backward.add((code, loop_line))
             if loop is None and loop_line and not self._is_training_loop(code, loop_line):
                 loop = location
             if self.training_loop and code is self.training_loop[0]:
@@ -98,7 +103,8 @@ class SiteFinder:
 
     def _is_training_loop(self, code: CodeType, loop_line: int) -> bool:
         known = self.training_loop
-        return known is not None and code is known[0] and loop_line <= known[1]
+        around_fetch = known is not None and code is known[0] and loop_line <= known[1]
+        return around_fetch or (code, loop_line) in self._loops_around_backward
 
     def _describe(self, code: CodeType, number: int) -> _Line:
         key = (code.co_filename, number, code.co_name)

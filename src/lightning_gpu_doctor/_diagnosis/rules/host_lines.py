@@ -184,7 +184,7 @@ def wasteful_lines(case: Case, found: list[Finding]) -> dict[str, list[Line]]:
         for line in step_lines(case, found)
         if line.place and line.site.call in (None, "lock") and not _DRIVES_TORCH.search(line.place.source)
         if line.site.user
-        or not line.place.file.startswith(("lightning", "pytorch_l", "accelerate", "transformers"))
+        or not line.place.file.startswith(("lightning", "pytorch_l", "accelerate", "transformers/trainer"))
     ]
     numeric = [line for line in lines if _is_numeric(line)]
     numeric = numeric if sum(line.samples for line in numeric) >= _LEAST_SAMPLES else []
@@ -193,8 +193,8 @@ def wasteful_lines(case: Case, found: list[Finding]) -> dict[str, list[Line]]:
     blocking = _sure(
         [line for line in lines if line not in python], lambda line: line.blocked, _BLOCKED_SHARE
     )
-    if case.cpu_rate("runqueue_s") > 0.1 or case.setup.data_parallel_cards:
-        # A torch call then sleeps too, waiting for its other threads.
+    if case.cpu_rate("runqueue_s") > 0.1 or case.setup.data_parallel_cards or not (case.on_cpu or case.gpu):
+        # A torch call then sleeps too, waiting for its other threads or for the device.
         blocking = [line for line in blocking if line.place and _PLAINLY_BLOCKS.search(line.place.source)]
     return {"Python code": python, "NumPy code": numeric, "blocking calls": blocking}
 
@@ -211,6 +211,8 @@ def host_bound(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]
     guilty = [line for lines in kinds.values() for line in lines]
     gpu, claimed_s = case.gpu, sum(sum(f.cure.host_s.values()) for f in found if f.cure)
     unexplained_s = gpu.host_idle_s - claimed_s if gpu else 0.0
+    if gpu and has(found, "frequent-sync") and unexplained_s < 0.05 * case.total_s:
+        return  # without the reads, the GPU would work through these lines
     if (
         gpu
         and unexplained_s >= GPU_HOST_BOUND_SHARE * case.total_s
@@ -224,7 +226,7 @@ def host_bound(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]
         yield Finding(
             "host-bound",
             "host",
-            f"{kind[0].upper()}{kind[1:]} in `{places[0].function}` holding up {case.trainee}",
+            f"{kind[0].upper()}{kind[1:]} in `{places[0].function}` {case.held_up}",
             f"Of every {duration(case.total_s)} step, the training thread spends {' and '.join(parts)}, "
             "at these lines.",
             _FIXES[kind],

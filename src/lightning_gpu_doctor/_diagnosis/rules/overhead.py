@@ -62,7 +62,7 @@ def _overhead(case: Case, name: str, lines: list[Line], saved_s: dict[str, float
     return Finding(
         "loop-overhead",
         "overhead",
-        f"`{name}` holding up {case.trainee}",
+        f"`{name}` {case.held_up}",
         f"It takes {wording.share_of_step(case, sum(saved_s.values()))}.",
         fix,
         Cure(host_s=saved_s),

@@ -59,9 +59,9 @@ def gc_pauses(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
     yield Finding(
         "gc-pauses",
         "host",
-        f"`gc.collect()` holding up {case.trainee}"
+        f"`gc.collect()` {case.held_up}"
         if manual
-        else f"Garbage collection holding up {case.trainee}",
+        else f"Garbage collection {case.held_up}",
         f"Python's garbage collector stops everything for {wording.share_of_step(case, cost_s)}.",
         "Remove the call, or make it once an epoch. Tensors are freed without it."
         if manual

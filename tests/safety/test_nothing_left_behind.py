@@ -1,0 +1,163 @@
+import copy
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import weakref
+import zipfile
+from pathlib import Path
+
+import lightning.pytorch as pl
+import psutil
+import pytest
+import small_jobs
+from accelerate import Accelerator
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+from lightning_gpu_doctor import GPUDoctor, GPUDoctorHook, load_report, watch
+
+_QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+_PATCHED_PACKAGES = ("torch", "lightning", "pytorch_lightning", "accelerate", "transformers", "safetensors")
+
+
+def _fit(doctor, *callbacks, model=None):
+    trainer = pl.Trainer(max_epochs=1, limit_train_batches=5, callbacks=[doctor, *callbacks], **_QUIET)
+    trainer.fit(model or BoringModel())
+    return trainer
+
+
+def _with_accelerate():
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator(cpu=True, log_with=[GPUDoctorHook()])
+    model, optimizer, loader = accelerator.prepare(*small_jobs.parts(workers=1))
+    for (batch,) in loader:
+        accelerator.backward(model(batch).sum())
+        optimizer.step()
+    accelerator.end_training()
+
+
+def _our_functions_in_their_code():
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PATCHED_PACKAGES)]
+    members = [member for module in modules for member in list(vars(module).values())]
+    members += [
+        inner
+        for member in members
+        if type(member) is type or type(member).__name__.endswith(("Meta", "_type"))
+        for inner in list(vars(member).values())
+    ]
+    functions = [member for member in members if type(member) is type(_fit)]
+    return {
+        function.__qualname__
+        for function in functions
+        if "lightning_gpu_doctor" in function.__code__.co_filename
+    }
+
+
+def _state():
+    optimizers = sys.modules["torch.optim.optimizer"]
+    return {
+        "threads": [thread.name for thread in threading.enumerate() if thread.name.startswith("gpu-doctor")],
+        "files": sorted(file.path for file in psutil.Process().open_files()),
+        "patches": _our_functions_in_their_code(),
+        "hooks": (len(optimizers._global_optimizer_pre_hooks), len(optimizers._global_optimizer_post_hooks)),
+        "gc": list(gc.callbacks),
+        "switch interval": sys.getswitchinterval(),
+    }
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        lambda: _fit(GPUDoctor()),
+        _with_accelerate,
+        lambda: small_jobs.plain(watch(), 1, 2, lambda: time.sleep(0.02)),
+    ],
+    ids=["lightning", "accelerate", "watch"],
+)
+def test_no_thread_patch_hook_or_file_remains(train):
+    before = _state()
+    train()
+    assert _state() == before
+
+
+def test_the_check_for_patches_sees_them():
+    with watch():
+        assert {"backward", "DataLoader.__iter__"} <= _our_functions_in_their_code()
+
+
+def test_a_finished_doctor_keeps_no_model_alive():
+    doctor, model = GPUDoctor(), BoringModel()
+    _fit(doctor, model=model)
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None
+    assert doctor.report.steps == 5
+
+
+def test_models_loaders_and_callbacks_pickle_and_copy_during_a_run():
+    copied = []
+
+    class Copier(pl.Callback):
+        def on_train_batch_end(self, trainer, module, *args):
+            for part in (module, trainer.train_dataloader, trainer.profiler):
+                assert b"gpu_doctor" not in pickle.dumps(part)
+            copied.extend(map(type, (copy.deepcopy(doctor), pickle.loads(pickle.dumps(doctor)))))
+            copy.deepcopy(module.layer)
+
+    doctor = GPUDoctor()
+    _fit(doctor, Copier())
+    assert copied == [GPUDoctor] * 10
+    assert doctor.report.steps == 5
+
+
+def test_checkpoints_hold_nothing_of_ours():
+    with zipfile.ZipFile(_fit(GPUDoctor()).checkpoint_callback.best_model_path) as checkpoint:
+        (name,) = [name for name in checkpoint.namelist() if name.endswith("data.pkl")]
+        assert b"lightning_gpu_doctor" not in checkpoint.read(name)
+
+
+def _in_own_process(function):
+    process = multiprocessing.get_context("fork").Process(target=function)
+    process.start()
+    return process
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_job_leaves_a_whole_report(number):
+    def train():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # an earlier Trainer may have left its handler
+        small_jobs.plain(watch(), epochs=10**6)
+
+    process = _in_own_process(train)
+    try:
+        deadline_s = time.monotonic() + 60
+        while not Path("gpu_doctor/report.html").exists() and time.monotonic() < deadline_s:
+            time.sleep(0.05)
+        os.kill(process.pid, number)
+        process.join(30)
+    finally:
+        process.kill()
+    assert process.exitcode == -number
+    report = load_report(".")
+    assert report.steps > 10
+    assert not report.measurements.finished
+
+
+def test_a_thousand_epochs_of_forking_workers():
+    script = """
+import torch, lightning_gpu_doctor
+weight = torch.zeros((), requires_grad=True)
+loader = torch.utils.data.DataLoader(range(1), batch_size=None, collate_fn=int, num_workers=1, timeout=60)
+with lightning_gpu_doctor.watch():
+    for epoch in range(1000):
+        for number in loader:
+            (weight * number).backward()
+"""
+    assert psutil.Popen([sys.executable, "-c", script]).wait(240) == 0
+    assert load_report(".").steps == 1000
