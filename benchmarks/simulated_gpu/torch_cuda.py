@@ -138,7 +138,8 @@ def simulated_cuda(*gpus: SimulatedGpu, kind: str = "cuda") -> Iterator[Runtime]
         *((torch.cuda, n, runtime.forbidden(n)) for n in _FORBIDDEN.split() if hasattr(torch.cuda, n)),
         *((torch.Tensor, name, runtime.watched_read(name)) for name in _READS),
     ]
-    import_module("torch._dynamo")  # optimizers import it late, and it would keep the stand-ins
+    with contextlib.suppress(ImportError):  # torch 1 has none
+        import_module("torch._dynamo")  # optimizers import it late, and it would keep the stand-ins
 
     with contextlib.ExitStack() as patches:
         for owner, name, replacement in replacements:
