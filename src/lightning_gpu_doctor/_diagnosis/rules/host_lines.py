@@ -128,11 +128,12 @@ def tiny_ops(case: Case, found: list[Finding]) -> Iterator[Finding]:
     guilty = [line for loop in loops if _is_small_operations(case, loop) for line in loop]
     if not guilty:
         return
-    saved_s, nodes = by_phase(guilty), case.whole.graph_nodes / case.steps
+    saved_s, nodes, claimed = by_phase(guilty), case.whole.graph_nodes / case.steps, claimed_sites(found)
     forward_s, operations = saved_s.get(FORWARD, 0.0), "Small operations in a loop"
     if nodes >= _LEAST_NODES and forward_s:
         # Samples in backward see only `loss.backward()`, so its time is divided as forward's is.
-        ratio = case.host_s[BACKWARD] / case.host_s[FORWARD]
+        others_s = seconds_of(line for line in case.lines if line.group == FORWARD and line.key in claimed)
+        ratio = case.host_s[BACKWARD] / max(case.host_s[FORWARD] - others_s, forward_s)
         saved_s[BACKWARD] = forward_s * min(_MOST_BACKWARD_OVER_FORWARD, 1.15 * ratio)
         operations = f"About {round(nodes, -2):,.0f} small operations a step"
     backward = f", counting {duration(saved_s[BACKWARD])} of backward" if BACKWARD in saved_s else ""
@@ -210,6 +211,7 @@ def host_bound(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]
     kinds = wasteful_lines(case, found)
     guilty = [line for lines in kinds.values() for line in lines]
     gpu, claimed_s = case.gpu, sum(sum(f.cure.host_s.values()) for f in found if f.cure)
+    claimed_s += sum(sum(f.cure.step_s.values()) for f in found if f.cure and f.area == "host")
     unexplained_s = gpu.host_idle_s - claimed_s if gpu else 0.0
     if gpu and has(found, "frequent-sync") and unexplained_s < 0.05 * case.total_s:
         return  # without the reads, the GPU would work through these lines
@@ -259,7 +261,10 @@ def _launch_bound(case: Case, found: list[Finding], idle_s: float | None) -> Fin
         evidence = f"The GPU computes {duration(gpu.working_s)} and waits for the training thread "
         evidence += f"{wording.share_of_step(case, idle_s)}."
     if nodes:
-        evidence += f" One CPU core launches about {nodes:,.0f} operations a step, and their backward."
+        evidence += (
+            f" One CPU core launches about {float(format(nodes, '.2g')):,.0f} operations a step, and their "
+            "backward."
+        )
     lines = [line for line in step_lines(case, found) if line.group not in (BACKWARD, TRANSFER)]
     return Finding(
         "host-bound",

@@ -8,10 +8,10 @@ from ..._records.advice import Change, RuledOut
 from ..._records.names import BACKWARD, COMPUTE_PHASES, FORWARD, OTHER
 from ..._records.units import count, duration
 from .. import wording
-from ..case import Case
+from ..case import Case, summed
 from ..findings import Finding, has
 from ..gpu_time import HOST_PHASES
-from ..lines import Line, by_phase, locations, seconds_of
+from ..lines import Line, by_phase, locations, seconds_of, step_lines
 from ..what_if import Cure
 
 # Anomaly detection checks each gradient for NaN, which samples can't see inside backward.
@@ -59,9 +59,7 @@ def gc_pauses(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
     yield Finding(
         "gc-pauses",
         "host",
-        f"`gc.collect()` {case.held_up}"
-        if manual
-        else f"Garbage collection {case.held_up}",
+        f"`gc.collect()` {case.held_up}" if manual else f"Garbage collection {case.held_up}",
         f"Python's garbage collector stops everything for {wording.share_of_step(case, cost_s)}.",
         "Remove the call, or make it once an epoch. Tensors are freed without it."
         if manual
@@ -136,6 +134,18 @@ def recompilation(case: Case, found: list[Finding]) -> Iterator[Finding]:
     )
 
 
+def _lines_of_new_shapes(case: Case, cost_s: float) -> list[Line]:
+    """Those that cost far less where no shape is new. Without such a stretch, the one nearest the cost."""
+    lines = [line for line in case.lines if line.group == FORWARD]
+    calm = summed([w for w in case.windows if not (w.shapes and w.shapes.new_steps)], case.pause)
+    if calm.steps < _LEAST_PAIRS:
+        return sorted(lines, key=lambda line: abs(line.seconds - cost_s))[:1]
+    calm_s = {
+        line.key: line.seconds for line in step_lines(calm, case.measured.sites) if line.group == FORWARD
+    }
+    return [line for line in lines if calm_s.get(line.key, 0.0) < 0.5 * line.seconds and line.samples > 2]
+
+
 def varying_shapes(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
     shapes = case.whole.shapes
     if shapes is None or shapes.new_steps < _LEAST_PAIRS or has(found, "recompilation"):
@@ -172,7 +182,7 @@ def varying_shapes(case: Case, found: list[Finding]) -> Iterator[Finding | Ruled
         yield RuledOut("varying-shapes", f"a step computes for {comparison}")
         return
     cost_s = min((new_s - repeat_s) * shapes.new_steps / case.steps, 0.95 * case.compute_s)
-    lines = [line for line in case.lines if line.group == FORWARD]
+    lines = _lines_of_new_shapes(case, cost_s)
     yield Finding(
         "varying-shapes",
         "host",
@@ -183,9 +193,7 @@ def varying_shapes(case: Case, found: list[Finding]) -> Iterator[Finding | Ruled
         Cure(step_s=_over_compute(case, cost_s), doubt=1.5),
         change,
         locations=locations(lines, case.total_s, most=3),
-        sites=frozenset(
-            line.key for line in lines if line.seconds <= 1.3 * cost_s and cost_s > 0.1 * case.total_s
-        ),
+        sites=frozenset(line.key for line in lines),
     )
 
 
