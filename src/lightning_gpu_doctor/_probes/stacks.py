@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import dis
 import os
 import random
@@ -37,6 +38,7 @@ _SECOND_LOOK_S = 0.0001
 # A thread that stopped at one of these instructions was running Python, not a native call.
 _INTERPRETER_ONLY = {code for name, code in dis.opmap.items() if "JUMP" in name or name == "RESUME"}
 
+_sleep_holding_gil = ctypes.PyDLL(None).usleep if sys.platform == "linux" else None
 _normal_switch_s: float | None = None
 
 
@@ -135,13 +137,10 @@ class StackSampler:
 
     def _moves_on(self, position: object, before: _State) -> bool:
         """Whether the thread's native call ends within a fraction of a millisecond."""
+        if before.sleeps and _sleep_holding_gil is not None:
+            # When the call ends, the thread has to sleep until we let go of the GIL.
+            _sleep_holding_gil(round(1e6 * _SECOND_LOOK_S))
+            return self._thread_state().sleeps > before.sleeps
         time.sleep(_SECOND_LOOK_S)
         frame = sys._current_frames().get(self._thread_id)
-        if frame is not None and position != (frame.f_code, frame.f_lasti, id(frame)):
-            return True
-        del frame
-        # A loop around one call is always found at that call. But it has to sleep while we keep the GIL.
-        until_s = time.perf_counter() + _SECOND_LOOK_S / 2
-        while time.perf_counter() < until_s:
-            pass
-        return self._thread_state().sleeps > before.sleeps
+        return frame is not None and position != (frame.f_code, frame.f_lasti, id(frame))

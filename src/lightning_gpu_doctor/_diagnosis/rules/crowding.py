@@ -10,7 +10,7 @@ from ..._records.names import COMPUTE_PHASES
 from ..._records.units import count, duration, size
 from .. import what_if, wording, worker_count
 from ..case import Case
-from ..findings import Finding
+from ..findings import WARNING_GAIN, Finding
 from ..lines import loader_lines, locations
 from ..what_if import Cure
 from .loader_stalls import waited_for
@@ -92,7 +92,7 @@ def too_many_workers(case: Case, found: list[Finding]) -> Iterator[Finding]:
         feed.workers > 2 * case.cores or held_bytes > _WORTH_FREEING_BYTES
     )
     restarts = any(f.code == "worker-restart" and f.target == feed.name for f in found) and feed.totals.passes
-    if not (crowd or short_of_memory or (gain >= 1.03 and not restarts)):
+    if not (crowd or short_of_memory or (gain >= WARNING_GAIN and not restarts)):
         return
     settings: dict[str, int | bool] = {"num_workers": enough}
     if not enough and feed.loader.persistent_workers:

@@ -111,6 +111,7 @@ def frequent_sync(case: Case, found: list[Finding]) -> Iterator[Finding | RuledO
 
 
 def _is_small_operations(case: Case, loop: list[Line]) -> bool:
+    loop = [line for line in loop if line.site.call != "gc"]
     held, samples = _mean(loop, lambda line: line.interpreter), sum(line.samples for line in loop)
     quick = held + _mean(loop, lambda line: line.brief)
     numeric = seconds_of(filter(_is_numeric, loop)) > 0.5 * seconds_of(loop)
@@ -119,11 +120,12 @@ def _is_small_operations(case: Case, loop: list[Line]) -> bool:
     nodes = case.whole.graph_nodes / case.steps
     if nodes >= _LEAST_NODES and seconds_of(loop) / nodes <= _MOST_A_SMALL_OPERATION_S:
         return quick >= 0.5
-    return samples >= 20 and quick >= 0.85 and held >= 0.25  # they make no graph, or can't be counted
+    return samples >= 20 and quick >= 0.7 and held >= 0.12  # they make no graph, or can't be counted
 
 
 def tiny_ops(case: Case, found: list[Finding]) -> Iterator[Finding]:
     lines = [line for line in step_lines(case, found) if line.group in (FORWARD, OTHER) and line.site.loop]
+    lines = [line for line in lines if not (line.place and "gc.collect" in line.place.source)]
     loops = _grouped(lines, lambda line: line.site.loop and (line.site.loop.file, line.site.loop.function))
     guilty = [line for loop in loops if _is_small_operations(case, loop) for line in loop]
     if not guilty:

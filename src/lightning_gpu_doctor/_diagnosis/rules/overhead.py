@@ -33,7 +33,7 @@ def _logging_name(line: Line) -> str | None:
     return call[0].strip(".(") if call else None
 
 
-def loop_overhead(case: Case, found: list[Finding]) -> Iterator[Finding]:
+def slow_callbacks(case: Case, found: list[Finding]) -> Iterator[Finding]:
     claimed = claimed_sites(found)
     for name in case.whole.spans_s:
         lines = [line for line in case.lines if line.group == name]
@@ -41,6 +41,9 @@ def loop_overhead(case: Case, found: list[Finding]) -> Iterator[Finding]:
         cost_s -= seconds_of(line for line in lines if line.key in claimed)
         if cost_s >= 0.03 * case.total_s:
             yield _overhead(case, name, [line for line in lines if line.key not in claimed], {OTHER: cost_s})
+
+
+def slow_logging_calls(case: Case, found: list[Finding]) -> Iterator[Finding]:
     calls: dict[str, list[Line]] = {}
     for line in step_lines(case, found):
         if logging_name := _logging_name(line):

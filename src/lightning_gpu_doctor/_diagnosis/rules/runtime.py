@@ -9,7 +9,7 @@ from ..._records.names import BACKWARD, COMPUTE_PHASES, FORWARD, OTHER
 from ..._records.units import count, duration
 from .. import wording
 from ..case import Case, summed
-from ..findings import Finding, has
+from ..findings import Finding, claimed_sites, has
 from ..gpu_time import HOST_PHASES
 from ..lines import Line, by_phase, locations, seconds_of, step_lines
 from ..what_if import Cure
@@ -51,9 +51,10 @@ def gc_pauses(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
         yield RuledOut("gc-pauses", f"garbage collection takes {wording.share_of_step(case, cost_s)}")
         return
     lines, manual = _in_call(case, "gc"), case.whole.manual_gc_s > 0.5 * case.whole.gc_s
-    reading = {line.place for line in _in_call(case, "read") if line.site.loop}
-    if not manual and seconds_of(line for line in lines if line.place in reading) > 0.6 * seconds_of(lines):
-        return  # the tensors of a loop of reads set it off, and that loop is the cause
+    # A loop that makes thousands of tensors sets the collector off, and is then the one cause.
+    claimed = claimed_sites(found)
+    unclaimed = [line for line in lines if line.key not in claimed]
+    cost_s, lines = cost_s * (seconds_of(unclaimed) / seconds_of(lines) if lines else 1), unclaimed
     # Time in a loader or in validation is only sampled, and a cure counts it as the step's.
     saved_s = _spread_like([line for line in lines if line.phase in HOST_PHASES], cost_s, OTHER)
     yield Finding(
@@ -179,7 +180,8 @@ def varying_shapes(case: Case, found: list[Finding]) -> Iterator[Finding | Ruled
         f"{duration(new_s)} with a new input shape, and {duration(repeat_s)} when that shape comes again"
     )
     if shapes.slower_pairs < 0.7 * shapes.pairs or new_s < 1.3 * repeat_s:
-        yield RuledOut("varying-shapes", f"a step computes for {comparison}")
+        if new_s < 1.15 * repeat_s:
+            yield RuledOut("varying-shapes", f"a step computes for {comparison}")
         return
     cost_s = min((new_s - repeat_s) * shapes.new_steps / case.steps, 0.95 * case.compute_s)
     lines = _lines_of_new_shapes(case, cost_s)
