@@ -33,7 +33,7 @@ except ImportError:  # only Linux counts them for each thread
 # early enough that the wait for the GIL under the normal interval is over by then.
 _SHORT_SWITCH_S = 0.0002
 _LEAD_S = 0.006
-_SECOND_LOOK_S = 0.0001
+_SECOND_LOOK_S = 0.00002  # the system adds some 50 microseconds to any sleep
 
 # A thread that stopped at one of these instructions was running Python, not a native call.
 _INTERPRETER_ONLY = {code for name, code in dis.opmap.items() if "JUMP" in name or name == "RESUME"}

@@ -120,7 +120,7 @@ def _is_small_operations(case: Case, loop: list[Line]) -> bool:
     nodes = case.whole.graph_nodes / case.steps
     if nodes >= _LEAST_NODES and seconds_of(loop) / nodes <= _MOST_A_SMALL_OPERATION_S:
         return quick >= 0.5
-    return samples >= 20 and quick >= 0.7 and held >= 0.12  # they make no graph, or can't be counted
+    return samples >= 20 and quick >= 0.7  # they make no graph, or can't be counted
 
 
 def tiny_ops(case: Case, found: list[Finding]) -> Iterator[Finding]:
@@ -136,7 +136,8 @@ def tiny_ops(case: Case, found: list[Finding]) -> Iterator[Finding]:
         # Samples in backward see only `loss.backward()`, so its time is divided as forward's is.
         others_s = seconds_of(line for line in case.lines if line.group == FORWARD and line.key in claimed)
         ratio = case.host_s[BACKWARD] / max(case.host_s[FORWARD] - others_s, forward_s)
-        saved_s[BACKWARD] = forward_s * min(_MOST_BACKWARD_OVER_FORWARD, 1.15 * ratio)
+        backward_s = forward_s * min(_MOST_BACKWARD_OVER_FORWARD, 1.15 * ratio)
+        saved_s[BACKWARD] = min(backward_s, 0.95 * case.host_s[BACKWARD])
         operations = f"About {round(nodes, -2):,.0f} small operations a step"
     backward = f", counting {duration(saved_s[BACKWARD])} of backward" if BACKWARD in saved_s else ""
     in_loops = [replace(line, site=_at_loop(line)) for line in guilty]
