@@ -1,10 +1,7 @@
-"""Starting, ending and repeating runs, and where their output goes."""
+"""Starting, ending and repeating runs."""
 
-import contextlib
-import csv
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from job_parts import Job, train_loader
@@ -16,6 +13,7 @@ from training_jobs import (
     hf_trainer,
     lightning_module,
     lightning_trainer,
+    report_folders,
     run_plain,
     sound,
     train_with,
@@ -23,13 +21,8 @@ from training_jobs import (
 
 from lightning_gpu_doctor import load_report
 from lightning_gpu_doctor._integrations import session
-from lightning_gpu_doctor._monitor import publisher
 
 DOCTORS = ["lightning", "accelerate", "trainer", "plain"]
-
-
-def report_folders():
-    return sorted(path.parent.as_posix() for path in Path().rglob("report.json"))
 
 
 @pytest.mark.parametrize("in_a_list", [False, True])
@@ -131,6 +124,17 @@ def test_interrupt_or_exception_leaves_the_report(framework, error):
     assert session.current is None
 
 
+def test_exception_in_lightnings_learning_rate_finder_ends_the_run():
+    finder = getattr(pytest.importorskip("pytorch_lightning.callbacks"), "LearningRateFinder", None)
+    if finder is None:
+        pytest.skip("not in this version")
+    job = Job(fail_at=(2, ZeroDivisionError()))
+    trainer = lightning_trainer(job, [finder(update_attr=False), doctor_for("lightning")])
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(lightning_module(job), train_loader(job))
+    assert session.current is None
+
+
 def test_trainer_whose_dataset_raises_leaves_the_report():
     doctor = doctor_for("trainer")
     trainer = hf_trainer(Job(), [doctor])
@@ -140,6 +144,18 @@ def test_trainer_whose_dataset_raises_leaves_the_report():
         trainer.train()
     assert session.current is None
     assert load_report("gpu_doctor/report.json").measurements.error == "ZeroDivisionError"
+
+
+def test_callback_with_a_static_method_is_called_as_before():
+    steps = []
+
+    class Counter(pytest.importorskip("transformers").TrainerCallback):
+        @staticmethod
+        def on_step_end(args, state, control, **kwargs):
+            steps.append(state.global_step)
+
+    hf_trainer(Job(3), [Counter(), doctor_for("trainer")]).train()
+    assert steps == [1, 2, 3]
 
 
 def test_doctor_that_saw_no_steps_says_so(capsys):
@@ -167,91 +183,6 @@ def test_doctor_that_saw_no_steps_says_so(capsys):
 def test_wrong_option_is_refused_by_name(framework, option, value):
     with pytest.raises((TypeError, ValueError), match=option):
         doctor_for(framework, **{option: value})
-
-
-@pytest.mark.parametrize(
-    ("logger", "folder"),
-    [
-        ("TensorBoardLogger", "logs/lightning_logs/version_0"),
-        ("CSVLogger", "logs/lightning_logs/version_0"),
-        (None, "root"),
-    ],
-)
-def test_lightning_default_folder(logger, folder):
-    loggers = pytest.importorskip("pytorch_lightning.loggers")
-    settings = {"logger": getattr(loggers, logger)("logs") if logger else False, "default_root_dir": "root"}
-    diagnosed("lightning", Job(framework=settings))
-    assert report_folders() == [f"{folder}/gpu_doctor"]
-
-
-@pytest.mark.parametrize(("trackers", "folder"), [(["tensorboard"], "logs/project"), ([], "logs")])
-def test_accelerate_default_folder(trackers, folder):
-    job = Job(framework={"project_dir": "logs"})
-    accelerator = accelerator_for(job, [*trackers, doctor_for("accelerate")])
-    accelerator.init_trackers("project")
-    train_with(accelerator, job)
-    accelerator.end_training()
-    assert report_folders() == [f"{folder}/gpu_doctor"]
-
-
-@pytest.mark.parametrize("report_to", [[], ["tensorboard"]])
-def test_trainer_default_folder(report_to):
-    diagnosed("trainer", Job(framework={"output_dir": "out", "report_to": report_to}))
-    own = [path.parent for path in Path("out").rglob("events.*") if "gpu_doctor" not in path.name]
-    assert len(own) == len(report_to)
-    assert report_folders() == [f"{own[0] if own else 'out'}/gpu_doctor"]
-
-
-def test_plain_default_folder_is_that_of_an_open_summary_writer():
-    writer = pytest.importorskip("torch.utils.tensorboard").SummaryWriter
-    writer("runs/closed").close()
-    with contextlib.closing(writer("runs/open")):
-        diagnosed("plain", Job())
-    diagnosed("plain", Job())
-    assert report_folders() == ["gpu_doctor", "runs/open/gpu_doctor"]
-
-
-@pytest.fixture
-def quick_curves(monkeypatch):
-    monkeypatch.setattr(publisher, "_FIRST_REPORTS_S", (0.1, 0.2, 0.4))
-    return Job(40, delays_s={"forward": 0.02}, options={"to_loggers": True})
-
-
-def test_scalars_reach_lightnings_loggers_in_step_order(quick_curves):
-    logger = pytest.importorskip("pytorch_lightning.loggers").CSVLogger("logs")
-    quick_curves.framework = {"logger": logger, "log_every_n_steps": 1}
-    diagnosed("lightning", quick_curves)
-    rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
-    assert any(float(row["gpu_doctor/step_ms/forward"] or 0) >= 20 for row in rows)
-    steps = [int(row["step"]) for row in rows]
-    assert steps == sorted(steps)
-
-
-@pytest.mark.parametrize("wanted", [False, True])
-def test_scalars_ride_on_the_users_own_log_calls_under_accelerate(quick_curves, wanted):
-    logged = []
-
-    class Tracker(pytest.importorskip("accelerate.tracking").GeneralTracker):
-        name, requires_logging_directory, tracker = "list", False, None
-
-        def log(self, values, step=None):
-            logged.append((step, values))
-
-    accelerator = accelerator_for(Job(), [Tracker(), doctor_for("accelerate", to_loggers=wanted)])
-    accelerator.init_trackers("project")
-    for step in range(8):
-        train_with(accelerator, Job(5, delays_s=quick_curves.delays_s))
-        accelerator.log({"loss": 1.0}, step=step)
-    accelerator.end_training()
-    assert [step for step, _ in logged] == list(range(8))
-    assert any("gpu_doctor/step_ms/forward" in values for _, values in logged) == wanted
-
-
-def test_scalars_reach_the_trainers_log(quick_curves):
-    quick_curves.framework = {"logging_steps": 2}
-    trainer = hf_trainer(quick_curves, [doctor_for("trainer", to_loggers=True)])
-    trainer.train()
-    assert any("gpu_doctor/step_ms/forward" in entry for entry in trainer.state.log_history)
 
 
 def test_importing_the_package_imports_no_framework():

@@ -110,6 +110,16 @@ def test_step_marks_the_steps():
     parts.check(8)
 
 
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_loop_that_never_calls_backward(with_optimizer):
+    parts = Parts(Job(batches=10, delays_s={"fetch": 0.016, "forward": 0.016}))
+    with parts.doctor as doctor:
+        for batch in parts.loader:
+            torch.autograd.grad(parts.net(**batch)["loss"], list(parts.net.parameters()))
+            parts.optimizer.step() if with_optimizer else doctor.step()
+    parts.check(10)
+
+
 def test_cycled_loader():
     parts = Parts(Job(batches=3, delays_s={**STEP, "fetch": 0}))
     with parts.doctor:

@@ -193,6 +193,14 @@ def test_ranks_give_one_report(tmp_path, way):
     assert "no training steps" not in result.stderr
 
 
+def test_accelerate_script_that_raises_leaves_the_report_at_exit(tmp_path):
+    pytest.importorskip("accelerate")
+    training = "run_accelerate(Job(fail_at=(8, KeyError('mine'))), doctor_for('accelerate'))"
+    result = run([sys.executable, script(IMPORTS + training)], tmp_path, code=1)
+    assert "KeyError: 'mine'" in result.stderr
+    assert [(r.steps, r.measurements.error) for r in reports()] == [(7, "KeyError")]
+
+
 @pytest.mark.parametrize("way", ["around", "inside"])
 def test_accelerate_launch(tmp_path, way):
     pytest.importorskip("accelerate")

@@ -227,3 +227,7 @@ def events_in(folder):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     return EventAccumulator(str(Path(folder)), size_guidance={"tensors": 0, "scalars": 0}).Reload()
+
+
+def report_folders():
+    return sorted(path.parent.as_posix() for path in Path().rglob("report.json"))

@@ -49,8 +49,15 @@ class _Fit:
         for logger in trainer.loggers:
             for name in ("log_metrics", "save"):
                 hooks.time_as(OTHER, type(logger), name, type(logger).__name__)
+        # The learning-rate finder takes all callbacks away while it runs, so they may hear of no exception.
+        monitor.patches.wrap_if_present(type(trainer.strategy), "on_exception", self._on_exception)
         monitor.guard.run("watching validation's start", self._wrap_validation)
         monitor.guard.run("reading the Trainer's settings", self._read_settings)
+
+    def _on_exception(self, original: Function, strategy: Any, exception: BaseException) -> Any:
+        if strategy is self._trainer.strategy:
+            self.session.finish(exception)
+        return original(strategy, exception)
 
     def _wrap_validation(self) -> None:
         # Its workers start before any hook is called.

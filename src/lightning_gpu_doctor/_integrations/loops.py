@@ -109,6 +109,8 @@ class InferredLoop(Loop):
         self._closing_optimizer = 0
 
     def mark_step(self) -> None:
+        if not self._backwards and (self._marked_by_user or not self.timeline.steps):
+            self._note_training()
         if self._trained or self._marked_by_user or not self.timeline.steps:
             self._end_step()  # unless the optimizer has just ended this very step
         self._marked_by_user = True
@@ -154,6 +156,13 @@ class InferredLoop(Loop):
         self._forward_from = self.timeline.mark
 
     def before_backward(self) -> None:
+        self._note_training()
+        self._backwards += 1
+        if self._backwards > _MOST_BACKWARDS_AN_UPDATE and not self._optimizers and not self._has_loader():
+            self._end_step()  # the loop updates its weights by itself
+            self._trained = True
+
+    def _note_training(self) -> None:
         timeline = self.timeline
         if self._unsure or timeline.within is not None:
             self._settle(training=self._latest if self._latest and not self._latest.exhausted else None)
@@ -165,14 +174,12 @@ class InferredLoop(Loop):
                 break
         self._forward_from = timeline.mark
         self._trained = True
-        self._backwards += 1
-        if self._backwards > _MOST_BACKWARDS_AN_UPDATE and not self._optimizers and not self._has_loader():
-            self._end_step()  # the loop updates its weights by itself
-            self._trained = True
 
     def after_optimizer(self, optimizer: Any) -> None:
         """Without a loader, a step ends with the last of the optimizers."""
         self._updates_on_batch += 1
+        if not self._backwards:  # the loop gets its gradients some other way, such as `autograd.grad`
+            self._note_training()
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
             self._closing_optimizer = id(optimizer)

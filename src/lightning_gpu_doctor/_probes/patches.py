@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -63,6 +64,10 @@ def hide_from_compiler() -> None:
                     )
 
 
+def _takes_self(member: object) -> bool:
+    return hasattr(type(member), "__get__") and not isinstance(member, (staticmethod, classmethod))
+
+
 class Patches:
     """Applies patches and takes them all back."""
 
@@ -76,6 +81,8 @@ class Patches:
         if (id(owner), name) in self._wrapped:
             return
         original = getattr(owner, name)
+        if isinstance(owner, type) and not _takes_self(inspect.getattr_static(owner, name)):
+            return  # a function in its place would be called with one argument more
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
