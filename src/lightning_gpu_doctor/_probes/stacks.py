@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dis
 import os
@@ -33,12 +34,15 @@ except ImportError:  # only Linux counts them for each thread
 # early enough that the wait for the GIL under the normal interval is over by then.
 _SHORT_SWITCH_S = 0.0002
 _LEAD_S = 0.006
-_SECOND_LOOK_S = 0.00002  # the system adds some 50 microseconds to any sleep
+_STAT_BYTES = 128
+_BRIEF_S = 0.00006
+_MOST_LOOKS = 6
+_SECOND_LOOK_S = 0.00003  # the system adds some 50 microseconds to any sleep
 
 # A thread that stopped at one of these instructions was running Python, not a native call.
 _INTERPRETER_ONLY = {code for name, code in dis.opmap.items() if "JUMP" in name or name == "RESUME"}
 
-_sleep_holding_gil = ctypes.PyDLL(None).usleep if sys.platform == "linux" else None
+_libc_holding_gil = ctypes.PyDLL(None) if sys.platform == "linux" else None
 _normal_switch_s: float | None = None
 
 
@@ -64,18 +68,15 @@ class Sample(NamedTuple):
     context: object
 
 
-class _State(NamedTuple):
-    asleep: bool
-    sleeps: int  # so far
-
-
 class StackSampler:
     """Create it on the thread to watch, and call `sample` on another."""
 
     def __init__(self) -> None:
         self.sites = SiteFinder()
         self._thread_id = threading.get_ident()
-        self._status_path = f"/proc/self/task/{threading.get_native_id()}/status"
+        self._stat_path = f"/proc/self/task/{threading.get_native_id()}/stat".encode()
+        has_clock = hasattr(time, "pthread_getcpuclockid")
+        self._cpu_clock = time.pthread_getcpuclockid(self._thread_id) if has_clock else None
         self._random = random.Random()  # the user's random state stays as it is
 
     def sample(
@@ -109,9 +110,9 @@ class StackSampler:
         found = LineTime(seconds, 1)
         if waited_for_gil:
             found.interpreter_s = seconds
-        elif (state := self._thread_state()).asleep:
+        elif self._is_asleep():
             found.blocked_s = seconds
-        elif site.loop and self._moves_on(position, state):
+        elif site.loop and self._moves_on(position):
             found.brief_s = seconds
         return Sample(site, found, context)
 
@@ -123,24 +124,37 @@ class StackSampler:
         # A thread that wants the GIL wakes once in each switch interval. One without a core doesn't.
         return late_s > 2 * _LEAD_S and switches is not None and (_context_switches() or 0) > switches + 2
 
-    def _thread_state(self) -> _State:
+    def _is_asleep(self) -> bool:
         # Opening the file releases the GIL, so a thread that only waited for it reads as running.
         try:
-            with open(self._status_path, "rb", buffering=0) as file:
-                status = file.read(4096)
-            state = status.partition(b"\nState:")[2].lstrip()[:1]
-            return _State(
-                state in (b"S", b"D"), int(status.partition(b"\nvoluntary_ctxt_switches:")[2].split()[0])
-            )
-        except (OSError, IndexError, ValueError):
-            return _State(False, 0)
+            with open(self._stat_path, "rb", buffering=0) as stat:
+                return _says_asleep(stat.read(_STAT_BYTES))
+        except OSError:
+            return False
 
-    def _moves_on(self, position: object, before: _State) -> bool:
-        """Whether the thread's native call ends within a fraction of a millisecond."""
-        if before.sleeps and _sleep_holding_gil is not None:
-            # When the call ends, the thread has to sleep until we let go of the GIL.
-            _sleep_holding_gil(round(1e6 * _SECOND_LOOK_S))
-            return self._thread_state().sleeps > before.sleeps
+    def _moves_on(self, position: object) -> bool:
+        """Whether the thread's native call ends within about a tenth of a millisecond."""
+        if _libc_holding_gil is not None and self._cpu_clock is not None:
+            with contextlib.suppress(OSError):
+                return self._stops_for_gil(_libc_holding_gil, self._cpu_clock)
         time.sleep(_SECOND_LOOK_S)
         frame = sys._current_frames().get(self._thread_id)
         return frame is not None and position != (frame.f_code, frame.f_lasti, id(frame))
+
+    def _stops_for_gil(self, libc: ctypes.PyDLL, cpu_clock: int) -> bool:
+        """Keep the GIL while the thread runs a little. If its call ends, it has to go to sleep."""
+        stat, until_s = ctypes.create_string_buffer(_STAT_BYTES), time.clock_gettime(cpu_clock) + _BRIEF_S
+        for _ in range(_MOST_LOOKS):  # it may first have to wake up, or get a core
+            libc.usleep(round(1e6 * _SECOND_LOOK_S))
+            descriptor = libc.open(self._stat_path, os.O_RDONLY | os.O_CLOEXEC)
+            if descriptor < 0:
+                raise OSError("the thread's state can't be read")
+            libc.read(descriptor, stat, ctypes.c_size_t(_STAT_BYTES))
+            libc.close(descriptor)
+            if _says_asleep(stat.raw) or time.clock_gettime(cpu_clock) >= until_s:
+                break
+        return _says_asleep(stat.raw)
+
+
+def _says_asleep(stat: bytes) -> bool:
+    return stat.rpartition(b")")[2][1:2] in (b"S", b"D")

@@ -120,7 +120,7 @@ def _is_small_operations(case: Case, loop: list[Line]) -> bool:
     nodes = case.whole.graph_nodes / case.steps
     if nodes >= _LEAST_NODES and seconds_of(loop) / nodes <= _MOST_A_SMALL_OPERATION_S:
         return quick >= 0.5
-    return samples >= 20 and quick >= 0.7  # they make no graph, or can't be counted
+    return samples >= 3 * _LEAST_SAMPLES and quick >= 0.7  # they make no graph, or can't be counted
 
 
 def tiny_ops(case: Case, found: list[Finding]) -> Iterator[Finding]:
