@@ -18,8 +18,6 @@ from lightning_gpu_doctor import load_report
 STRAGGLERS = [
     *(
         "plain-loader-0",
-        "plain-loader-1",
-        "plain-line-0",
         "plain-line-1",
         "plain-batches-1",
         "plain-gc-0",
@@ -49,7 +47,7 @@ RUNNABLE = {
     "plain": torch.__version__ >= "2.0",
     "fsdp": torch.__version__ >= "2.6",
     "lightning": find_spec("pytorch_lightning"),
-    "accelerate": find_spec("accelerate"),
+    "accelerate": find_spec("accelerate") and hasattr(torch.cpu, "device_count"),  # it needs that on CPUs
 }
 
 

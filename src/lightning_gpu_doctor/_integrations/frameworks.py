@@ -13,13 +13,13 @@ def imported_classes(name: str, *modules: str) -> tuple[type, ...]:
 
 
 def base_classes(name: str, extra: str, *modules: str) -> tuple[type, ...]:
-    """Those classes, or else that of the first module that imports, or else one that refuses to be built.
+    """Those classes, or else those of all modules that import, or else one that refuses to be built.
 
     So `from lightning_gpu_doctor import ...` can name every integration, with any framework missing.
     """
     problem = ""
-    for module in modules:
-        if not imported_classes(name, *modules):
+    if not imported_classes(name, *modules):  # there is no telling yet which one the script will use
+        for module in modules:
             try:
                 import_module(module)
             except Exception as error:  # a broken install of one namespace must not take the other down

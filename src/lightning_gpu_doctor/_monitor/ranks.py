@@ -57,12 +57,13 @@ def key_of(rank: int) -> str:
     return f"gpu_doctor/{rank}"
 
 
-def _has(client: Any, ranks: list[int]) -> bool:
+def _has(client: Any, ranks: list[int], writing: bool = False) -> bool:
     """Whether all of these ranks have written, without the wait that `get` would make."""
     keys = [key_of(rank) for rank in ranks]
     if hasattr(client, "check"):
         return bool(client.check(keys))
-    return all(client.compare_set(key, "", "") for key in keys)  # older torch; it leaves a value alone
+    # Older torch needs a counter beside each key. Its `compare_set` can crash the process.
+    return all(client.add(f"{key}/written", int(writing)) for key in keys)
 
 
 class RankExchange:
@@ -117,7 +118,7 @@ class RankExchange:
                     self._read_finals(client) if final else self._read(client)
                 elif self._outgoing is not None:
                     client.set(key_of(self._rank), msgspec.msgpack.encode(self._outgoing))
-                    _has(client, [self._rank])  # `set` returns before the store has it
+                    _has(client, [self._rank], writing=True)  # `set` returns before the store has it
                 self._cost.note_this_thread()
                 self._done.set()
         except Exception as error:  # the store lives in a process that may have ended
