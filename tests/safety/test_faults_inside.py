@@ -24,6 +24,9 @@ _CARRIERS = (
     "loaders.LoaderProbe._start_workers",
     "loaders.LoaderProbe._deliver_inline",
     "loading.MeteredFetcher.fetch",
+    "loading.MeteredFetcher._fetch_quick",
+    "loading.MeteredFetcher._hand_over",
+    "loading.runqueue_s",  # catches its own errors
     "loading.WorkerStart.__",
     "loading.WorkerStart._send",
     "loading._",

@@ -43,7 +43,10 @@ class _Fit:
         self._backward_depth = 0
         started.yields = False
         monitor.find_log_dir = self._log_dir
-        hooks = TorchHooks(started, Loop(monitor))
+        self.is_manual = not trainer.lightning_module.automatic_optimization
+        # Under automatic optimization, Lightning's own actions already cover the update.
+        self.counts_updates = not (self.is_manual and HAS_OPTIMIZER_HOOKS)
+        hooks = TorchHooks(started, Loop(monitor), optimizers=self.is_manual)
         ProfilerTap(trainer, monitor.timeline, GPUDoctor).install(monitor.patches)
         hooks.time_as(CHECKPOINT, type(trainer), "save_checkpoint")
         for logger in trainer.loggers:
@@ -164,15 +167,15 @@ class GPUDoctor(Doctor, _Callback):
 
     def on_before_backward(self, trainer: Any, pl_module: Any, *args: Any) -> None:
         # Under manual optimization, Lightning reports no backward action.
-        if not pl_module.automatic_optimization and not is_tracing() and self._run:
+        if not is_tracing() and self._run and self._run.is_manual:
             self._run.set_in_backward(True)
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if not pl_module.automatic_optimization and not is_tracing() and self._run:
+        if not is_tracing() and self._run and self._run.is_manual:
             self._run.set_in_backward(False)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any, *args: Any) -> None:
-        if not HAS_OPTIMIZER_HOOKS and self._run:
+        if not is_tracing() and self._run and self._run.counts_updates:
             self._run.monitor.note_optimizer(optimizer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
@@ -203,6 +206,8 @@ class GPUDoctor(Doctor, _Callback):
         if run is None:
             return
         run.session.finish(error)
+        for name in ("log", "log_dict"):  # Lightning put these here, and they would keep the model alive
+            vars(self).pop(name, None)
         folder, parent = run.monitor.folder, multiprocessing.parent_process()
         if folder and parent and parent.pid == self._creator_pid:
             with contextlib.suppress(OSError):

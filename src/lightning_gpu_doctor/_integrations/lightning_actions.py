@@ -20,7 +20,15 @@ _PHASES = {
 # These are part of the phase that they are called in.
 _INNER_HOOKS = ("transfer_batch_to_device", "configure_gradient_clipping", "on_save_checkpoint", "state_dict")
 _MOST_ACTIONS = 1024
-_NOTHING = contextlib.nullcontext()
+
+
+class _Nothing:
+    """As `nullcontext`, without its two Python calls. `format` takes any arguments, and gives a false ""."""
+
+    __enter__ = __exit__ = "".format
+
+
+_NOTHING = _Nothing()
 
 
 class _Span:

@@ -28,6 +28,7 @@ class Loop:
     """A loop whose framework says what is what."""
 
     infers_forward = False
+    follows_fetches = False
 
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
@@ -72,13 +73,14 @@ class Loop:
                 break
             run(STEP_FINDER, self.before_fetch, visit)
             depth, self._outer = timeline.enter(FETCH, visit), visit
+            self.follows_fetches = False  # those of the loader inside say nothing about steps
             try:
                 iterator = iter(source) if iterator is None else iterator
                 held = [next(iterator)]
             except StopIteration:
                 held = []
             finally:
-                self._outer = None
+                self._outer, self.follows_fetches = None, self.infers_forward
                 timeline.leave(depth)
             if not held:
                 run(STEP_FINDER, self.after_last, visit)
@@ -95,6 +97,7 @@ class InferredLoop(Loop):
     """A loop that says nothing. A batch that is followed by a backward pass is a training batch."""
 
     infers_forward = True
+    follows_fetches = True
 
     def __init__(self, monitor: Monitor) -> None:
         super().__init__(monitor)
@@ -126,8 +129,6 @@ class InferredLoop(Loop):
         return Visit() if self.timeline.mark.phase in (OTHER, FETCH, FORWARD) else None
 
     def before_fetch(self, visit: Visit) -> None:
-        if self._outer is not None:
-            return
         if self._trained and not self._marked_by_user:
             self._end_step()
         if visit.role is None:
@@ -135,15 +136,14 @@ class InferredLoop(Loop):
                 self._unsure = [*self._unsure[-15:], visit]
             if visit.fetches > _MOST_FETCHES_A_STEP or (visit.fetches and not torch.is_grad_enabled()):
                 visit.role = VALIDATION
-        self.timeline.set_within(None if visit.role == TRAIN else visit)
+        if visit.role != TRAIN or self.timeline.within is not None:
+            self.timeline.set_within(None if visit.role == TRAIN else visit)
 
     def after_fetch(self, visit: Visit, batch: Any) -> None:
-        if self._outer is not None:
-            return
         visit.fetches += 1
         self._updates_on_batch = 0
-        if visit.fetches == 1 and torch.is_grad_enabled():
-            self.monitor.collector.sampler.sites.note_training_loop(sys._getframe())
+        if visit.fetches == 1 and torch.is_grad_enabled() and (sampler := self.monitor.collector.sampler):
+            sampler.sites.note_training_loop(sys._getframe())
         self._latest, self._forward_from = visit, self.timeline.mark
         self.monitor.note_batch(batch)
 

@@ -28,7 +28,7 @@ HAS_OPTIMIZER_HOOKS = hasattr(_optimizers, "register_optimizer_step_pre_hook")  
 
 
 class TorchHooks:
-    def __init__(self, session: Session, loop: Loop) -> None:
+    def __init__(self, session: Session, loop: Loop, optimizers: bool = True) -> None:
         self._session = session
         self._loop = session.loop = loop
         self._monitor = monitor = session.monitor
@@ -38,7 +38,8 @@ class TorchHooks:
         self._in_backward = self._reduces = False
         monitor.start(loop)
         monitor.patches.wrap(torch.autograd, "backward", self._backward)
-        monitor.guard.run("watching the optimizers", self._watch_optimizers)
+        if optimizers:
+            monitor.guard.run("watching the optimizers", self._watch_optimizers)
         monitor.guard.run("watching checkpoints", self._watch_checkpoints)
         monitor.guard.run("watching communication", self._watch_communication)
 
@@ -64,7 +65,8 @@ class TorchHooks:
         loss = loss[0] if isinstance(loss, (list, tuple)) and loss else loss
         if not isinstance(loss, torch.Tensor):
             return original(*args, **kwargs)
-        monitor.guard.run(STEP_FINDER, self._loop.before_backward)
+        if self._loop.infers_forward:
+            monitor.guard.run(STEP_FINDER, self._loop.before_backward)
         depth = timeline.enter(BACKWARD)
         monitor.before_backward(loss)
         hook = monitor.guard.run("watching DDP", self._await_reduction, loss) if self._reduces else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import deque
@@ -20,6 +21,8 @@ from .own_cost import OwnCost, Pacer
 
 _SAMPLER = "the stack sampler"
 _FOLD_EVERY_S = 0.1
+# No line of a quicker step can be worth a warning, so there is no hurry to sample it.
+_QUICKEST_TO_BLAME_S = 0.0015
 # Beyond this backlog, folding stops making way for training, so that memory stays bounded.
 _MOST_BACKLOG_STEPS = 2000
 
@@ -34,7 +37,7 @@ class Collector:
         self.sites = SiteTable()
         self.book = LoaderBook(self.sites)
         self.recorder = Recorder(self.sites, timeline.mark.host_s, self.new_windows.append)
-        self.sampler = stacks.StackSampler()
+        self.sampler = guard.run(_SAMPLER, stacks.StackSampler)
         self.host = guard.run("reading the machine", HostProbe)
         self._timeline, self._guard, self._cost = timeline, guard, cost
         self._training_since_s: float | None = None
@@ -54,6 +57,8 @@ class Collector:
         self._stop.set()
         if self._thread.is_alive():
             self._thread.join(2.0)
+        if self.sampler:
+            self._guard.run("closing the stack sampler", self.sampler.close)
         if self._training_since_s is not None:
             self._poll_host()
 
@@ -70,10 +75,12 @@ class Collector:
 
     def _run(self) -> None:
         while not self._stop.is_set():
-            if self._training_since_s is None or _SAMPLER in self._guard.failures:
+            if self._training_since_s is None or self.sampler is None or _SAMPLER in self._guard.failures:
                 self._idle(0.02)
                 continue
-            gap_s = stacks.interval_s(self.age_s()) * self._cost.thinning
+            age_s = self.age_s()
+            too_quick = self._timeline.steps * _QUICKEST_TO_BLAME_S > age_s > 0.2
+            gap_s = stacks.interval_s(math.inf if too_quick else age_s) * self._cost.thinning
             sample = self._guard.run(_SAMPLER, self.sampler.sample, gap_s, self._timeline, "mark", self._idle)
             if sample and not self._stop.is_set():
                 self._timeline.note(Sampled(sample, self.sites))
@@ -96,9 +103,9 @@ class Collector:
             self._training_since_s = time.perf_counter()
         age_s = self.age_s()
         self._cost.review(age_s)
-        if self._is_due("host", 0.25 if age_s < 10 else 1.0 if age_s < 60 else 3.0):
+        if self._is_due("host", 0.25 if age_s < 4 else 1.0 if age_s < 30 else 4.0):
             self._poll_host()
-        if self._is_due("slow", 0.5 if age_s < 5 else 2.0 if age_s < 60 else 10.0):
+        if self._is_due("slow", 0.5 if age_s < 4 else 2.5 if age_s < 30 else 15.0):
             if workers_bytes := self._guard.run("reading the workers' memory", self.book.poll_one_worker):
                 self._timeline.note(Readings({names.WORKERS_BYTES: workers_bytes}))
             if self.host and (disks := self._guard.run("reading the disks", self.host.disks)):

@@ -101,7 +101,8 @@ class Monitor:
             self.guard.run("finding the device", self.devices.notice, loss)
             self._begin()
         self.guard.run("reading the set-up", self.facts.note_loss, loss)
-        self.devices.before_backward()
+        if self.devices.memory is not None:
+            self.devices.before_backward()
 
     def note_optimizer(self, optimizer: Any) -> None:
         self.timeline.step.optimizer_calls += 1
@@ -118,7 +119,8 @@ class Monitor:
         step.graph_nodes, self._graph_nodes = nodes - self._graph_nodes, nodes
         if self._compiles and started_s - step.marks[0].host_s > _QUICKEST_COMPILE_S:
             self.guard.run("watching torch.compile", self._compiles.poll)
-        self.devices.after_step()
+        if self.devices.memory is not None:
+            self.devices.after_step()
         timeline.cut(1, (self.updates or timeline.steps + 1) if axis_step is None else axis_step)
         if timeline.steps == 1:
             self._begin()

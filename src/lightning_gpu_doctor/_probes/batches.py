@@ -17,6 +17,8 @@ _TENSOR = torch.Tensor
 
 def arrays(batch: Any, most: int = _MOST_PARTS) -> list[tuple[str, Any]]:
     """The tensors and NumPy arrays in tuples, dicts and dataclasses, with their names."""
+    if type(batch) is _TENSOR and not batch.is_nested:
+        return [("", batch)]
     found: list[tuple[str, Any]] = []
     _collect(batch, "", found, most, _MOST_DEPTH)
     return found
@@ -66,7 +68,7 @@ def padding_share(parts: list[tuple[str, Any]]) -> float | None:
     for name, mask in tensors:
         if mask.dim() == 2 and _MASK_NAME.search(name):
             filled = mask != 0
-            real = filled != filled[0, 0] if "pad" in name and not filled[0, 0] else filled
+            real = ~filled if "pad" in name and not filled[:, 0].any() else filled  # it marks the padding
             changes = int((real[:, 1:] != real[:, :-1]).sum(1).max()) if mask.shape[1] > 1 else 0
             if changes <= 1:  # a mask for masked modelling has holes all over
                 return 1 - int(real.sum()) / int(real.numel())

@@ -74,6 +74,8 @@ class LoaderLog:
         sums = self._workers.setdefault(cost.worker, [0.0] * 4)
         for column, amount in enumerate((1, cost.cpu_s, cost.runqueue_s, blocked_s)):
             sums[column] += amount
+        if quick := cost.quick_before[0]:
+            self._recent.extend([Load(round(cost.quick_before[1] / quick, 6), 0.0)] * quick)
         loads = self._openers if cost.opens_pass else self._recent  # a first batch may include warming up
         loads.append(Load(round(cost.cpu_s + blocked_s, 5), round(blocked_s, 5)))
         if cost.slowest and not cost.opens_pass and (self._slowest is None or cost.slowest > self._slowest):
@@ -140,7 +142,7 @@ class LoaderBook:
         return self.logs[-1]
 
     def totals(self, visit: Visit, window: Window) -> LoaderTotals:
-        name = self.log_of(visit).name
+        name = (visit.loader.log or self.log_of(visit)).name
         totals = window.loaders.get(name)
         if totals is None:
             totals = window.loaders[name] = LoaderTotals()
@@ -197,17 +199,18 @@ class Loaded(Struct, gc=False):
         cost, book = self.cost, self.visit.loader.book
         book.log_of(self.visit).add(cost, self.visit.loader, steady=window.first_step > 0)
         totals = book.totals(self.visit, window)
-        totals.loads += 1
-        totals.load_s += cost.seconds
-        totals.cpu_s += cost.cpu_s
+        quick, quick_s = cost.quick_before
+        totals.loads += 1 + quick
+        totals.load_s += cost.seconds + quick_s
+        totals.cpu_s += cost.cpu_s + quick_s
         totals.runqueue_s += cost.runqueue_s
-        totals.collate_s += cost.collate_s
+        totals.collate_s += cost.collate_s + min(quick_s, quick * cost.collate_s)
         totals.pool_cpu_s += cost.pool_cpu_s
         totals.pack_s += cost.pack_s
         totals.receive_s += cost.receive_s
         totals.pin_s += cost.pin_s
-        totals.batch_bytes += cost.batch_bytes
-        totals.batch_parts += cost.parts
+        totals.batch_bytes += cost.batch_bytes * (1 + quick)
+        totals.batch_parts += cost.parts * (1 + quick)
         if cost.opens_pass and cost.worker == 0:
             totals.opening_load_s += cost.seconds
         if cost.padding is not None:

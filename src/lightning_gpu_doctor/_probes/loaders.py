@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 import time
@@ -29,6 +30,8 @@ _channel_of: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 class Loop(Protocol):
     """The training loop, as the loader probe talks to it."""
 
+    follows_fetches: bool  # whether it wants the calls before and after each
+
     def open_visit(self) -> Visit | None: ...
     def before_fetch(self, visit: Visit) -> None: ...
     def after_fetch(self, visit: Visit, batch: Any) -> None: ...
@@ -55,8 +58,7 @@ class LoaderProbe:
         self._sampling = sampling  # the run's age, and by how much sampling is thinned out
         self._thread_id = threading.get_ident()
         self._iterators: weakref.WeakKeyDictionary[Any, _Watched] = weakref.WeakKeyDictionary()
-        self._opening: _Watched | None = None
-        self._depth = 0
+        self._fetching: _Watched | None = None  # whose `iter` or `next` is running
 
     def install(self, patches: Patches, loop: Loop) -> None:
         self._loop = loop
@@ -66,7 +68,8 @@ class LoaderProbe:
         self._guard.run("the worker probe", self._look_inside, patches)
 
     def _look_inside(self, patches: Patches) -> None:
-        patches.wrap(dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
+        base = dataloader._BaseDataLoaderIter
+        patches.put(base, "_next_index", self._timing_sampler(base._next_index))
         patches.wrap(dataloader._MultiProcessingDataLoaderIter, "__init__", self._start_workers)
 
     def _release(self) -> None:
@@ -78,15 +81,11 @@ class LoaderProbe:
                 fetcher.fetcher.collate_fn = iterator._collate_fn
 
     def _iter(self, original: Function, loader: Any) -> Any:
-        ours = threading.get_ident() == self._thread_id and not self._depth
+        ours = threading.get_ident() == self._thread_id and not self._fetching
         watched = self._guard.run(_PART, self._open, loader) if ours else None
         if watched is None:
             return original(loader)
-        self._opening = watched
-        try:
-            iterator = self._timed(watched, "iter", None, original, loader)
-        finally:
-            self._opening = None
+        iterator = self._timed(watched, "iter", None, original, loader)
         self._guard.run(_PART, self._adopt, iterator, watched)
         return iterator
 
@@ -110,7 +109,7 @@ class LoaderProbe:
         elif type(iterator) is dataloader._SingleProcessDataLoaderIter:
             visit = watched.visit
             iterator._dataset_fetcher = MeteredFetcher(
-                iterator._dataset_fetcher, 0, lambda batch, cost: self._deliver_inline(visit, batch, cost)
+                iterator._dataset_fetcher, 0, functools.partial(self._deliver_inline, visit), pools_quick=True
             )
 
     def _deliver_inline(self, visit: Visit, batch: Any, cost: BatchCost) -> Any:
@@ -120,22 +119,25 @@ class LoaderProbe:
     def _start_workers(
         self, original: Function, iterator: Any, loader: Any, *args: Any, **kwargs: Any
     ) -> None:
-        watched = self._opening if threading.get_ident() == self._thread_id else None
-        if watched is None:
+        watched = self._fetching if threading.get_ident() == self._thread_id else None
+        if watched is not None and watched.visit.loader.loader() is not loader:
+            watched = None  # a loader inside another's dataset or sampler
+        start = self._guard.run(_PART, self._worker_start, iterator, loader, watched) if watched else None
+        if start is None:
             original(iterator, loader, *args, **kwargs)
             return
-        channel, user_function = next(_channels), loader.worker_init_fn
-        _channel_of[iterator] = channel
-        self._listen(channel, watched)
-        weakref.finalize(iterator, loading.receivers.pop, channel, None)
-        age_s, thinning = self._sampling()
-        loader.worker_init_fn = WorkerStart(
-            user_function, channel, age_s, thinning * max(2, loader.num_workers)
-        )
+        user_function, loader.worker_init_fn = loader.worker_init_fn, start
         try:
             original(iterator, loader, *args, **kwargs)
         finally:
             loader.worker_init_fn = iterator._worker_init_fn = user_function
+
+    def _worker_start(self, iterator: Any, loader: Any, watched: _Watched) -> WorkerStart:
+        channel = _channel_of[iterator] = next(_channels)
+        self._listen(channel, watched)
+        weakref.finalize(iterator, loading.receivers.pop, channel, None)
+        age_s, thinning = self._sampling()
+        return WorkerStart(loader.worker_init_fn, channel, age_s, thinning * max(2, loader.num_workers))
 
     def _listen(self, channel: int, watched: _Watched) -> None:
         loading.receivers[channel] = lambda *arrival: self._guard.run(_PART, self._receive, watched, *arrival)
@@ -152,16 +154,19 @@ class LoaderProbe:
             cost.pin_s = max(pinning_s, now_s - unpickling_started_s)
         self._timeline.note(Loaded(watched.visit, cost))
 
-    def _next_index(self, original: Function, iterator: Any) -> Any:
-        started_s = time.perf_counter()
-        index = original(iterator)
-        if watched := self._iterators.get(iterator) or self._opening:
-            watched.sampler_s += time.perf_counter() - started_s
-        return index
+    def _timing_sampler(self, original: Function) -> Function:
+        def _next_index(iterator: Any) -> Any:
+            watched, started_s = self._fetching, time.perf_counter()
+            index = original(iterator)
+            if watched is not None and threading.get_ident() == self._thread_id:
+                watched.sampler_s += time.perf_counter() - started_s
+            return index
+
+        return _next_index
 
     def _next(self, original: Function, iterator: Any) -> Any:
         watched = self._iterators.get(iterator)
-        if watched is None or self._depth or threading.get_ident() != self._thread_id:
+        if watched is None or self._fetching or threading.get_ident() != self._thread_id:
             return original(iterator)
         opened: Pass = watched.visit.loader
         ready = (
@@ -171,22 +176,24 @@ class LoaderProbe:
         )
         batch = self._timed(watched, "next" if opened.fetched else "first", ready, original, iterator)
         opened.fetched += 1
-        self._guard.run(STEP_FINDER, self._loop.after_fetch, watched.visit, batch)
+        if self._loop.follows_fetches:
+            self._guard.run(STEP_FINDER, self._loop.after_fetch, watched.visit, batch)
         return batch
 
     def _timed(self, watched: _Watched, kind: str, ready: int | None, call: Function, subject: Any) -> Any:
         timeline, visit = self._timeline, watched.visit
-        self._guard.run(STEP_FINDER, self._loop.before_fetch, visit)
+        if self._loop.follows_fetches:
+            self._guard.run(STEP_FINDER, self._loop.before_fetch, visit)
         depth = timeline.enter(FETCH, visit)
         watched.listening_since_s = started_s = time.perf_counter()
-        self._depth += 1
+        self._fetching = watched
         try:
             return call(subject)
         except StopIteration:
             kind = "end"
             raise
         finally:
-            self._depth -= 1
+            self._fetching = None
             timeline.note(Fetch(visit, kind, time.perf_counter() - started_s, watched.sampler_s, ready))
             watched.sampler_s = 0.0
             timeline.leave(depth)

@@ -20,6 +20,10 @@ from .stacks import Sample, StackSampler, interval_s
 # Reading a batch's contents costs more than timing it, so it is done at most this often.
 _INSPECT_EVERY_S = 0.1
 _MOST_COUNTED_PARTS = 2048
+# In the training process, metering a quicker batch would cost a good part of what it does.
+_QUICK_S = 0.0003
+_QUICK_IN_A_ROW = 15
+_SLOW_TO_STOP_POOLING = 3
 
 
 def runqueue_s(path: str = "/proc/thread-self/schedstat") -> float | None:
@@ -53,6 +57,7 @@ class BatchCost(Struct):
     sample_s: tuple[float, float] | None = None  # the first, and the mean
     slowest: tuple[float, int] | None = None
     stacks: list[Sample] = []
+    quick_before: tuple[int, float] = (0, 0.0)  # how many quick batches it stands in for, and their time
     process: tuple[int, tuple[int, ...]] | None = None  # its pid and the cores that it may use
 
 
@@ -72,7 +77,12 @@ class _TimedIndices(list[Any]):
 class MeteredFetcher:
     """Stands in for torch's dataset fetcher, and gives each batch and its cost to `deliver`."""
 
-    def __init__(self, fetcher: Any, worker: int, deliver: Callable[[Any, BatchCost], Any]) -> None:
+    def __init__(
+        self, fetcher: Any, worker: int, deliver: Callable[[Any, BatchCost], Any], pools_quick: bool = False
+    ) -> None:
+        self._pools_quick = pools_quick
+        self._slow_batches = 0  # rare slow ones are worth a closer look at all of them
+        self._quick_left, self._quick, self._quick_s = 0, 0, 0.0
         self.fetcher = fetcher
         self.cost: BatchCost | None = None  # of the batch being made
         self._worker = worker
@@ -100,26 +110,42 @@ class MeteredFetcher:
         return getattr(self.fetcher, name)
 
     def fetch(self, index: Any) -> Any:
-        last = self._last
-        # In the training process, asking the kernel would cost more than a very quick batch does.
-        thorough = last is None or last.seconds > 0.001
-        if thorough and self._times_samples and type(index) is list:
+        if self._quick_left:
+            return self._fetch_quick(index)
+        if self._times_samples and type(index) is list:
             index = _TimedIndices(index)
-        queued_s = runqueue_s() if thorough else None
-        cpu_s = time.thread_time() if thorough else 0.0
-        self.cost = cost = BatchCost(self._worker, time.perf_counter(), last is None)
+        queued_s, cpu_s = runqueue_s(), time.thread_time()
+        self.cost = cost = BatchCost(self._worker, time.perf_counter(), self._last is None)
         try:
             batch = self.fetcher.fetch(index)
         finally:
             self.cost = None
         cost.seconds = time.perf_counter() - cost.start_s
-        cost.cpu_s = min(cost.seconds, time.thread_time() - cpu_s) if thorough else cost.seconds
-        if queued_s is not None:
+        cost.cpu_s = min(cost.seconds, time.thread_time() - cpu_s)
+        if queued_s is not None and cost.seconds - cost.cpu_s > _QUICK_S / 10:
             cost.runqueue_s = min(cost.seconds - cost.cpu_s, (runqueue_s() or queued_s) - queued_s)
+        return self._hand_over(batch, index, cost)
+
+    def _fetch_quick(self, index: Any) -> Any:
+        started_s = time.perf_counter()
+        batch = self.fetcher.fetch(index)
+        seconds = time.perf_counter() - started_s
+        if seconds < 10 * _QUICK_S:
+            self._quick_left -= 1
+            self._quick += 1
+            self._quick_s += seconds
+            return batch
+        return self._hand_over(batch, index, BatchCost(self._worker, started_s, False, seconds, seconds))
+
+    def _hand_over(self, batch: Any, index: Any, cost: BatchCost) -> Any:
+        last, self._last = self._last, cost
         cost.collate_s = self._collate_s[0]
         if last is not None:
             cost.batch_bytes, cost.parts = last.batch_bytes, last.parts
-        self._last = cost
+        cost.quick_before, self._quick, self._quick_s = (self._quick, self._quick_s), 0, 0.0
+        self._slow_batches += last is not None and cost.seconds >= 100 * _QUICK_S
+        quick = self._pools_quick and cost.seconds < _QUICK_S and self._slow_batches < _SLOW_TO_STOP_POOLING
+        self._quick_left = _QUICK_IN_A_ROW if quick else 0
         # An odd batch that can't be read costs the report a figure, and must not cost the user a run.
         with contextlib.suppress(Exception):
             self._inspect(batch, index, cost)

@@ -103,14 +103,15 @@ class Recorder:
         for following in marks[1:]:
             spent_s = following.host_s - mark.host_s
             phase = mark.phase if mark.within is None or mark.phase is DROPPED else mark.final_phase()
-            seconds[phase] = seconds.get(phase, 0.0) + spent_s
-            owner = mark.owner
+            seconds[phase] = seconds[phase] + spent_s if phase in seconds else spent_s
+            owner, mark = mark.owner, following
+            if owner is None:
+                continue
             if isinstance(owner, Visit):
                 if owner.loader is not None:
                     owner.loader.book.totals(owner, window).wait_s += spent_s
-            elif owner is not None and phase is not VALIDATION:
+            elif phase is not VALIDATION:
                 add_named(window.spans_s, owner, spent_s)
-            mark = following
         seconds.pop(DROPPED, None)
         host_s = window.host_s
         for phase, spent_s in seconds.items():

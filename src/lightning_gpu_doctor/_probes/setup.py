@@ -82,7 +82,7 @@ def precision_named(setting: object) -> str | None:
 
 def uses_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
-    with contextlib.suppress(AttributeError, RuntimeError):
+    with contextlib.suppress(AssertionError, AttributeError, RuntimeError):  # older torch asserts
         if matmul.fp32_precision == "tf32":  # once this setting is used, reading the older one raises
             return True
     with contextlib.suppress(RuntimeError):

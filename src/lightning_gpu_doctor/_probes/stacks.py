@@ -59,7 +59,7 @@ if hasattr(os, "register_at_fork"):
 
 def interval_s(run_age_s: float) -> float:
     """Sample often at first, so that short jobs get their lines, and then rarely."""
-    return 0.012 if run_age_s < 8 else 0.04 if run_age_s < 30 else 0.15
+    return 0.012 if run_age_s < 3 else 0.05 if run_age_s < 15 else 0.3
 
 
 class Sample(NamedTuple):
@@ -74,10 +74,17 @@ class StackSampler:
     def __init__(self) -> None:
         self.sites = SiteFinder()
         self._thread_id = threading.get_ident()
-        self._stat_path = f"/proc/self/task/{threading.get_native_id()}/stat".encode()
+        self._stat: int | None = None  # kept open: each call that opens or closes would hand the GIL over
+        with contextlib.suppress(OSError):
+            self._stat = os.open(f"/proc/self/task/{threading.get_native_id()}/stat", os.O_RDONLY)
         has_clock = hasattr(time, "pthread_getcpuclockid")
         self._cpu_clock = time.pthread_getcpuclockid(self._thread_id) if has_clock else None
         self._random = random.Random()  # the user's random state stays as it is
+
+    def close(self) -> None:
+        descriptor, self._stat = self._stat, None
+        if descriptor is not None:
+            os.close(descriptor)
 
     def sample(
         self, mean_gap_s: float, source: object, attribute: str, idle: Callable[[float], object] = time.sleep
@@ -125,16 +132,14 @@ class StackSampler:
         return late_s > 2 * _LEAD_S and switches is not None and (_context_switches() or 0) > switches + 2
 
     def _is_asleep(self) -> bool:
-        # Opening the file releases the GIL, so a thread that only waited for it reads as running.
-        try:
-            with open(self._stat_path, "rb", buffering=0) as stat:
-                return _says_asleep(stat.read(_STAT_BYTES))
-        except OSError:
-            return False
+        # Reading releases the GIL, so a thread that only waited for it reads as running.
+        with contextlib.suppress(OSError):
+            return self._stat is not None and _says_asleep(os.pread(self._stat, _STAT_BYTES, 0))
+        return False
 
     def _moves_on(self, position: object) -> bool:
         """Whether the thread's native call ends within about a tenth of a millisecond."""
-        if _libc_holding_gil is not None and self._cpu_clock is not None:
+        if _libc_holding_gil is not None and self._cpu_clock is not None and self._stat is not None:
             with contextlib.suppress(OSError):
                 return self._stops_for_gil(_libc_holding_gil, self._cpu_clock)
         time.sleep(_SECOND_LOOK_S)
@@ -146,11 +151,7 @@ class StackSampler:
         stat, until_s = ctypes.create_string_buffer(_STAT_BYTES), time.clock_gettime(cpu_clock) + _BRIEF_S
         for _ in range(_MOST_LOOKS):  # it may first have to wake up, or get a core
             libc.usleep(round(1e6 * _SECOND_LOOK_S))
-            descriptor = libc.open(self._stat_path, os.O_RDONLY | os.O_CLOEXEC)
-            if descriptor < 0:
-                raise OSError("the thread's state can't be read")
-            libc.read(descriptor, stat, ctypes.c_size_t(_STAT_BYTES))
-            libc.close(descriptor)
+            libc.pread(self._stat, stat, ctypes.c_size_t(_STAT_BYTES), ctypes.c_long(0))
             if _says_asleep(stat.raw) or time.clock_gettime(cpu_clock) >= until_s:
                 break
         return _says_asleep(stat.raw)

@@ -75,22 +75,40 @@ class Timeline:
         self._on_step = on_step
         self._now = now
 
+    # `enter` and `leave` each make their own mark: a call more would be a tenth of the doctor's cost.
     def enter(self, phase: str, owner: str | Visit | None = None) -> int:
         """Start a phase. Pass the result to `leave`, which also ends any phase left open inside it."""
-        stack = self._stack
+        stack, previous = self._stack, self.mark
         stack.append((phase, owner))
-        self._switch(phase, owner)
+        if phase is not previous.phase or owner is not previous.owner:
+            self.mark = mark = Mark(phase, owner, self.within, self._now())
+            self.step.marks.append(mark)
+            if self.on_mark:
+                self.on_mark(previous, mark)
         return len(stack) - 1
 
     def leave(self, depth: int) -> None:
-        stack = self._stack
-        if depth < len(stack):
-            del stack[depth:]
-            self._switch(*stack[-1])
+        stack, previous = self._stack, self.mark
+        if depth >= len(stack):
+            return
+        del stack[depth:]
+        phase, owner = stack[-1]
+        if phase is not previous.phase or owner is not previous.owner:
+            self.mark = mark = Mark(phase, owner, self.within, self._now())
+            marks = self.step.marks
+            marks.append(mark)
+            if self.on_mark:
+                self.on_mark(previous, mark)
+            if len(marks) > _MOST_MARKS:
+                self.cut(0)
 
     def set_within(self, visit: Visit | None) -> None:
-        self.within = visit
-        self._switch(*self._stack[-1])
+        if visit is not self.within:
+            self.within, previous = visit, self.mark
+            self.mark = mark = Mark(*self._stack[-1], visit, self._now())
+            self.step.marks.append(mark)
+            if self.on_mark:
+                self.on_mark(previous, mark)
 
     def note(self, note: Note) -> None:
         """Attach a note to the open step. Any thread may call this."""
@@ -109,15 +127,3 @@ class Timeline:
         if self.on_mark:
             self.on_mark(previous, mark)
         self._on_step(step)
-
-    def _switch(self, phase: str, owner: str | Visit | None) -> None:
-        previous = self.mark
-        if phase is previous.phase and owner is previous.owner and self.within is previous.within:
-            return
-        self.mark = mark = Mark(phase, owner, self.within, self._now())
-        marks = self.step.marks
-        marks.append(mark)
-        if self.on_mark:
-            self.on_mark(previous, mark)
-        if len(marks) > _MOST_MARKS:
-            self.cut(0)

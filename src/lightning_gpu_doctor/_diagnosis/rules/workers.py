@@ -173,6 +173,8 @@ def _beyond_workers(case: Case, feed: Feed, limit: str | None) -> Finding | None
         return None
     # Workers that take training's core cost it time without making it wait for a batch.
     crowded_out = case.cpu_rate("runqueue_s") >= 2 * _LEAST_WAIT_SHARE and not case.foreign_cores
+    if feed.wait_s < _LEAST_WAIT_SHARE / 2 * case.total_s and not crowded_out:
+        return None
     return replace(finding, may_warn=feed.wait_s >= _LEAST_WAIT_SHARE * case.total_s or crowded_out)
 
 
@@ -243,7 +245,8 @@ def innocent_loader(case: Case, found: list[Finding]) -> Iterator[RuledOut]:
             wait = wording.share_of_step(case, case.step_s[names.FETCH])
             yield RuledOut("slow-loader", f"waiting for data takes only {wait}")
         return
-    if feed.wait_s < 0.1 * case.total_s or (feed.workers and feed.idle_share >= 0.5):
+    draining = feed.workers and feed.idle_share < 0.05  # batches made during start-up still hide the wait
+    if (feed.wait_s < 0.1 * case.total_s and not draining) or (feed.workers and feed.idle_share >= 0.5):
         workers = "your worker is" if feed.workers == 1 else f"your {feed.workers} workers are"
         evidence = f"{workers} idle {feed.idle_share:.0%} of the time; more won't help"
         if not feed.workers or feed.idle_share < 0.2:
