@@ -29,6 +29,7 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(CASES)}")
     parser.add_argument("--loops", nargs="+", choices=LOOPS)
     parser.add_argument("--repeats", type=int, default=3, help="timed runs, sick and cured; 0 only diagnoses")
+    parser.add_argument("--time-all", action="store_true", help="time each cure under every loop, not one")
     parser.add_argument("--no-peer", action="store_true", help="don't run TraceML, even if it is installed")
     parser.add_argument("--keep", type=Path, help="a folder for each job's report, and for results.json")
     options = parser.parse_args()
@@ -45,8 +46,10 @@ def main():
         importlib.import_module(module)  # once, for all the forked runs
     results = []
     for number, case in enumerate(CASES.values()):
-        for loop in loops_for(number, case, options.loops) if case.name in (options.cases or CASES) else ():
-            result = trial.examine(case, loop, options.repeats, options.keep)
+        loops = loops_for(number, case, options.loops) if case.name in (options.cases or CASES) else []
+        for turn, loop in enumerate(loops):
+            timed = options.time_all or turn == number % len(loops)
+            result = trial.examine(case, loop, options.repeats * timed, options.keep)
             if loop == "lightning" and not options.no_peer:
                 result.peer = trial.ask_peer(case)
             results.append(result)

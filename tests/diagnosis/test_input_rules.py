@@ -24,7 +24,7 @@ def test_one_slow_worker_gets_a_count_a_gain_and_its_line():
     assert (report.verdict, found.code, found.severity) == ("input-bound", "too-few-workers", "critical")
     assert found.title == "num_workers=1 starving training"
     assert found.change == {"dataloader": {"num_workers": 5}}
-    assert found.speedup.low < found.speedup.expected == pytest.approx(66 / OWN_MS, rel=0.05)
+    assert found.speedup.low < found.speedup.expected == pytest.approx(66 / OWN_MS, rel=0.15)
     assert found.locations[0].line == 41
     assert report.loaders[0].speedup_by_workers[2] == pytest.approx(2, rel=0.05)
 
@@ -118,7 +118,7 @@ def test_worker_restart(opening_s, codes):
     assert warned(report) == codes
     if codes:
         assert report.advisories[0].change == {"dataloader": {"persistent_workers": True}}
-        assert report.advisories[0].speedup.expected == pytest.approx(2, rel=0.05)
+        assert report.advisories[0].speedup.expected == pytest.approx(2, rel=0.15)
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,12 @@ class Feed:
         once = 0.0 if self.started_before else 1 / max(1, self.totals.passes)
         return replace(pipeline, start_s=once * pipeline.start_s, warm_up_s=once * pipeline.warm_up_s)
 
+    def asleep_s(self, pipeline: Pipeline, wait_s: float) -> float:
+        """The part of a step's wait in which the training thread does nothing."""
+        if not pipeline.workers:
+            return min(wait_s, self.batches_a_step * pipeline.blocked_s)
+        return max(0.0, wait_s - self.batches_a_step * (pipeline.receive_s + pipeline.sampler_s))
+
     def modelled_wait_s(self, pipeline: Pipeline, consume_s: float) -> float:
         """A step, where `consume_s` is what a step spends on everything else."""
         totals, steps = self.totals, self.window.steps

@@ -13,6 +13,8 @@ from .pipeline import Pipeline
 
 # Processes that need every core lose some of them to switching, and to waiting for each other.
 _USABLE_SHARE_OF_CORES = 0.95
+# A core that has slept runs slower at first. The clinic measures 10 to 25%.
+_COLD_CORE_SLOWDOWN = 0.12
 # A cure leaves some of the cost behind, and what remains may run slower once nothing idles.
 _LEFT_BEHIND_SHARE = 0.2
 _MOST_SHORTFALL = 0.25
@@ -99,7 +101,7 @@ def _own_s(case: Case, cure: Cure) -> tuple[float, float]:
 
 def _unhindered_s(case: Case, cure: Cure) -> float:
     own_s, between_s = _own_s(case, cure)
-    return own_s * (1 - _queued_share(case)) + between_s
+    return own_s * (1 - _queued_share(case)) / _coldness(case, case.step_s[FETCH], case.total_s) + between_s
 
 
 def _queued_share(case: Case) -> float:
@@ -112,6 +114,11 @@ def _queued_share(case: Case) -> float:
     return min(queued / awake, workers_rate / (workers_rate + case.foreign_cores), 0.9)
 
 
+def _coldness(case: Case, asleep_s: float, step_s: float) -> float:
+    """By what factor sleeping for batches slows the computing that follows."""
+    return 1 + _COLD_CORE_SLOWDOWN * min(1.0, 2.5 * asleep_s / max(step_s, 1e-9)) if case.on_cpu else 1.0
+
+
 def _modelled_step_s(case: Case, cure: Cure) -> float:
     case.pause()
     feeds = _modelled_feeds(case)
@@ -119,15 +126,21 @@ def _modelled_step_s(case: Case, cure: Cure) -> float:
     own_now_s, _ = _own_s(case, Cure())
     own_s, between_s = _own_s(case, cure)
     training = [feed for feed in feeds if feed.trains]
-    calm_s = own_s * (1 - _queued_share(case))
+    asleep_s = sum(feed.asleep_s(feed.pipeline, feed.wait_s) for feed in training)
+    warming = 1 / _coldness(case, asleep_s, case.total_s - case.between_s)
+    calm_s = own_s * (1 - _queued_share(case)) * warming
     # Loaders with workers run side by side, so each also has the others' waits to work in.
     waits_s: list[float] = []
-    for feed in sorted(training, key=lambda feed: (pipelines[feed.name].workers > 0, -feed.wait_s)):
+    training.sort(key=lambda feed: (pipelines[feed.name].workers > 0, -feed.wait_s))
+    for feed in training:
         waits_s.append(feed.modelled_wait_s(pipelines[feed.name], calm_s + sum(waits_s)))
     step_s = calm_s + sum(waits_s)
+    inline = [pair for pair in zip(training, waits_s, strict=True) if not pipelines[pair[0].name].workers]
+    # Workers go on while a cold core computes, but loading in the training process has to wait for it.
+    step_s += calm_s * (_coldness(case, sum(f.asleep_s(pipelines[f.name], s) for f, s in inline), step_s) - 1)
     if any(pipelines[feed.name].workers for feed in training):
         step_s = _with_contention_s(
-            case, cure, step_s, training, pipelines, own_s / own_now_s * _own_cpu_s(case)
+            case, cure, step_s, training, pipelines, warming * own_s / own_now_s * _own_cpu_s(case)
         )
     validating = [feed for feed in feeds if not feed.trains]
     kept = 1 - _rarer(case, cure)

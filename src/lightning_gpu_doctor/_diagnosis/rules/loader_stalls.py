@@ -11,7 +11,7 @@ from ..._records.units import count, duration, size
 from .. import what_if, wording
 from ..case import Case
 from ..feeds import Feed
-from ..findings import Finding
+from ..findings import Finding, has
 from ..lines import loader_lines, locations
 from ..what_if import Cure
 
@@ -111,6 +111,8 @@ def slow_handover(case: Case, found: list[Finding]) -> Iterator[Finding]:
 
 def slow_samples(case: Case, found: list[Finding]) -> Iterator[Finding]:
     for feed in waited_for(case):
+        if has(found, "thread-oversubscription"):
+            continue  # crowded pools make loading uneven
         pipeline = feed.pipeline
         times_s = [sum(load) for load in pipeline.loads_s]
         usual_s = statistics.median(times_s)

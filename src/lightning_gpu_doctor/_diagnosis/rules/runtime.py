@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..._records.advice import Change, RuledOut
 from ..._records.names import BACKWARD, COMPUTE_PHASES, FORWARD, OTHER
@@ -15,8 +16,7 @@ from ..lines import Line, by_phase, locations, seconds_of, step_lines
 from ..what_if import Cure
 
 # Anomaly detection checks each gradient for NaN, which samples can't see inside backward.
-_NAN_CHECK_S = 35e-6
-_WITH_STORING_STACKS = 1.15  # samples see only the making of each stack
+_NAN_CHECK_S = 45e-6
 _LEAST_PAIRS = 5
 _LEAST_PADDING_SHARE = 0.2
 _PADDING_WARNING_SHARE = 0.4
@@ -76,7 +76,11 @@ def debug_mode(case: Case, found: list[Finding]) -> Iterator[Finding]:
     modes, gpu = case.setup.debug_modes, case.gpu
     if "anomaly" in modes:
         lines, nodes = _in_call(case, "anomaly"), case.whole.graph_nodes / case.steps
-        saved_s = {phase: _WITH_STORING_STACKS * seconds for phase, seconds in by_phase(lines).items()}
+        # Keeping each stack is C code that holds the GIL, which the line's own operations don't.
+        places = {line.place for line in lines}
+        rest = [line for line in case.lines if line.place in places and line.site.call is None]
+        lines += [replace(line, seconds=line.seconds * min(1.0, 1.25 * line.interpreter)) for line in rest]
+        saved_s = by_phase(lines)
         saved_s[BACKWARD] = min(nodes * _NAN_CHECK_S, 0.7 * case.host_s[BACKWARD])
         lightning = case.setup.framework == "lightning"
         yield Finding(

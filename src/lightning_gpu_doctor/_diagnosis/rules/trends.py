@@ -37,6 +37,10 @@ def _phases_s(window: Window) -> dict[str, float]:
     return {phase: times_s[phase] * calm for phase in _STEP_PHASES}
 
 
+def _mean_s(case: Case, phases_s: list[dict[str, float]], phase: str) -> float:
+    return sum(times[phase] * w.steps for times, w in zip(phases_s, case.windows, strict=True)) / case.steps
+
+
 def _per_step(field: str) -> Callable[[Window], float | None]:
     return lambda window: getattr(window, field) / window.steps or None
 
@@ -102,10 +106,11 @@ def slowing_down(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOu
     early, late = summed(windows[:part], case.pause), summed(windows[-part:], case.pause)
     moved, lines = _moved(early, late), _grown_lines(case, early, late)
     lines = [line for line in lines if line.phase == phase or line.seconds > 0.2 * (last_s - first_s)]
-    mean_s = (
-        sum(seconds * window.steps for seconds, window in zip(times_s, windows, strict=True)) / case.steps
-    )
-    lost_s = max(0.0, mean_s - min(first_s, statistics.median(times_s[:3])))
+    lost_s = {
+        name: _mean_s(case, phases_s, name) - statistics.median(times[name] for times in phases_s[:3])
+        for name, rise_s in rises_s.items()
+        if rise_s >= 0.2 * rises_s[phase]
+    }
     # When everything slows alike, the machine did, and nothing in the script would cure it.
     rest_s = [sum(times.values()) - times[phase] for times in medians_s]
     alike = rest_s[0] > 0.2 * first_s and rest_s[1] / rest_s[0] - 1 > 0.5 * (last_s / first_s - 1)
@@ -125,9 +130,7 @@ def slowing_down(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOu
         f"{duration(rises_s[phase])} of the rise is in `{phase}`."
         + (f" Meanwhile {', and '.join(moved.values())}." if moved else ""),
         fix,
-        Cure(
-            step_s={p: lost_s * rise_s / max(sum(rises_s.values()), 1e-12) for p, rise_s in rises_s.items()}
-        ),
+        Cure(step_s={name: max(0.0, seconds) for name, seconds in lost_s.items()}),
         locations=locations(lines, last_s),
         may_warn="input size" not in moved
         and phase != COMMUNICATION
