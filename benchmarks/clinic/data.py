@@ -196,7 +196,7 @@ def with_parts(count, samples):
 
 
 def with_records(samples):
-    return stack(samples) | {"records": np.zeros(24_000_000, dtype=np.uint8).tobytes()}
+    return stack(samples) | {"records": np.zeros(24_000_000, dtype=np.uint8)}
 
 
 def element_by_element(samples):

@@ -129,7 +129,7 @@ def batches_of_many_tensors(cured):
 
 
 @case("slow-handover")
-def batches_of_raw_bytes(cured):
+def batches_of_large_arrays(cured):
     return Job(
         models.Mlp(),
         data.Vectors(),

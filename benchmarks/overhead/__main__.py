@@ -14,7 +14,9 @@ _JOB = str(Path(__file__).with_name("job.py"))
 _FRAMEWORKS = ("lightning", "accelerate")
 
 
-def tools_for(framework):
+def tools_for(framework, options):
+    if options.doctor_only:
+        return ["none", "doctor"]
     peer = ["TraceML"] if importlib.util.find_spec("traceml_ai") else []
     return ["none", "doctor", *["SimpleProfiler"] * (framework == "lightning"), *peer]
 
@@ -40,7 +42,7 @@ def run(framework, tool, size, seconds, core=None):
 def null_step(options):
     print("| Null step | Tool | µs a step | Added |\n| --- | --- | --- | --- |")
     for framework in _FRAMEWORKS:
-        tools = tools_for(framework)
+        tools = tools_for(framework, options)
         rounds = [
             {tool: run(framework, tool, "null", 4)["quietest_s"] for tool in tools}
             for _ in range(options.rounds)
@@ -58,7 +60,10 @@ def real_step(options):
     """
 
     def series(framework, core):
-        return {tool: run(framework, tool, "real", options.seconds, core) for tool in tools_for(framework)}
+        return {
+            tool: run(framework, tool, "real", options.seconds, core)
+            for tool in tools_for(framework, options)
+        }
 
     cores = sorted(os.sched_getaffinity(0))
     with ThreadPoolExecutor(min(2, len(cores))) as pool:
@@ -83,6 +88,7 @@ def main():
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default all")
+    parser.add_argument("--doctor-only", action="store_true", help="leave out the other tools")
     parser.add_argument("--rounds", type=int, default=4, help="runs of each tool on the null step")
     parser.add_argument("--seconds", type=float, default=120, help="length of each run of the real step")
     parser.add_argument("--steps", type=int, default=1_000_000, help="length of the run that measures memory")

@@ -85,7 +85,7 @@ def loader_activity(case: Case, feed: Feed, wall_s: float) -> LoaderActivity:
         name=feed.name,
         num_workers=feed.workers,
         wait_ms=_ms(feed.wait_s),
-        load_ms=_ms(feed.per_load(totals.load_s - totals.collate_s)) if seen else None,
+        load_ms=_ms(feed.load_s) if seen else None,
         collate_ms=_ms(feed.per_load(totals.collate_s)) if seen else None,
         handover_ms=_ms(feed.per_load(handover_s)) if seen and feed.workers else None,
         batch_bytes=round(feed.per_load(totals.batch_bytes)) or None,

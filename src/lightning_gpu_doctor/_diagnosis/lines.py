@@ -80,9 +80,10 @@ def by_phase(lines: Iterable[Line]) -> dict[str, float]:
 
 
 def locations(
-    lines: Iterable[Line], whole_s: float, most: int = 4, least_share: float = 0.02
+    lines: list[Line], whole_s: float | None = None, most: int = 4, least_share: float = 0.02
 ) -> list[Location]:
     """The costliest of the user's lines. A library's line follows where it holds most of that time."""
+    whole_s = whole_s or seconds_of(lines)
     own_s: dict[Location, float] = {}
     under_s: dict[Location, dict[Location, float]] = {}
     for line in lines:

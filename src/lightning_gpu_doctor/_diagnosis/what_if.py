@@ -116,7 +116,11 @@ def _queued_share(case: Case) -> float:
 
 def _coldness(case: Case, asleep_s: float, step_s: float) -> float:
     """By what factor sleeping for batches slows the computing that follows."""
-    return 1 + _COLD_CORE_SLOWDOWN * min(1.0, 2.5 * asleep_s / max(step_s, 1e-9)) if case.on_cpu else 1.0
+    if not case.on_cpu:
+        return 1.0
+    awake = max(1 - case.step_s[FETCH] / case.total_s, 1e-9)
+    computing = min(1.0, (case.cpu_rate("thread_s") + case.cpu_rate("runqueue_s")) / awake)
+    return 1 + _COLD_CORE_SLOWDOWN * computing * min(1.0, 2.5 * asleep_s / max(step_s, 1e-9))
 
 
 def _modelled_step_s(case: Case, cure: Cure) -> float:

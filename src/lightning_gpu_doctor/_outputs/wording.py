@@ -29,6 +29,7 @@ _CALLS = {
     "trainer": "Trainer",
     "training_args": "TrainingArguments",
     "accelerator": "Accelerator",
+    "checkpoint": "ModelCheckpoint",
 }
 _BREAKS = re.compile(r"[\t\n\r]+")
 # Terminal controls, invisible and direction-changing marks, and halves of surrogate pairs.

@@ -94,6 +94,6 @@ def slow_transfer(case: Case, found: list[Finding]) -> Iterator[Finding | RuledO
         Cure(own, timed, doubt=2.0) if gpu.has_utilization else Cure(step_s=own | timed, doubt=2.0),
         change,
         feed.name if feed else None,
-        locations(lines, case.total_s),
+        locations(lines),
         sites=frozenset(line.key for line in lines),
     )

@@ -105,7 +105,7 @@ def frequent_sync(case: Case, found: list[Finding]) -> Iterator[Finding | RuledO
         evidence,
         fix,
         Cure(host_s=saved_s, doubt=1.5),
-        locations=locations(reads + emptying, case.total_s),
+        locations=locations(reads + emptying),
         sites=_keys(reads + emptying),
     )
 
@@ -141,7 +141,7 @@ def tiny_ops(case: Case, found: list[Finding]) -> Iterator[Finding]:
         operations = f"About {round(nodes, -2):,.0f} small operations a step"
     backward = f", counting {duration(saved_s[BACKWARD])} of backward" if BACKWARD in saved_s else ""
     in_loops = [replace(line, site=_at_loop(line)) for line in guilty]
-    places = locations(in_loops, case.total_s)
+    places = locations(in_loops)
     yield Finding(
         "tiny-ops",
         "host",
@@ -226,7 +226,7 @@ def host_bound(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]
         yield _launch_bound(case, found, unexplained_s)
     elif guilty:
         kind = max(kinds, key=lambda name: seconds_of(kinds[name]))
-        places = locations(guilty, case.total_s)
+        places = locations(guilty)
         parts = [f"{duration(seconds_of(lines))} in {name}" for name, lines in kinds.items() if lines]
         yield Finding(
             "host-bound",
@@ -277,5 +277,5 @@ def _launch_bound(case: Case, found: list[Finding], idle_s: float | None) -> Fin
         'Launch fewer and larger operations: try `torch.compile(model, mode="reduce-overhead")`, a fused '
         "optimizer and fused attention. A faster CPU would help too, and a faster GPU would not.",
         cure,
-        locations=locations(lines, case.total_s),
+        locations=locations(lines),
     )

@@ -69,7 +69,7 @@ def _overhead(case: Case, name: str, lines: list[Line], saved_s: dict[str, float
         f"It takes {wording.share_of_step(case, sum(saved_s.values()))}.",
         fix,
         Cure(host_s=saved_s),
-        locations=locations(lines, case.total_s),
+        locations=locations(lines),
         sites=frozenset(line.key for line in lines),
     )
 
@@ -115,7 +115,7 @@ def validation_overhead(case: Case, found: list[Finding]) -> Iterator[Finding]:
     factor, every = _rarer_by(case, VALIDATION), case.steps / times
     setting, change = _validation_setting(case, factor * every)
     lines = [line for line in case.lines if line.group == VALIDATION]
-    places = locations(lines, case.total_s)
+    places = locations(lines)
     feed = case.train_feed
     each_epoch = feed is not None and feed.totals.passes >= times - 1
     yield Finding(
@@ -123,11 +123,7 @@ def validation_overhead(case: Case, found: list[Finding]) -> Iterator[Finding]:
         "overhead",
         f"Validation takes {cost_s / case.total_s:.0%} of the run",
         f"It takes {duration(cost_s * every)}, every {every:,.0f} steps."
-        + (
-            f" Most of that is in `{places[0].function}`."
-            if places and places[0].share * case.total_s > cost_s / 2
-            else ""
-        ),
+        + (f" Most of that is in `{places[0].function}`." if places and places[0].share > 0.5 else ""),
         f"{setting}, or validate on fewer batches. Early stopping and the choice of the best checkpoint "
         "then see fewer results.",
         Cure(step_s={VALIDATION: cost_s * (1 - 1 / factor)}),
@@ -159,6 +155,6 @@ def checkpoint_overhead(case: Case, found: list[Finding]) -> Iterator[Finding]:
         f"{duration(factor * every * (case.total_s - cost_s))} of training.",
         Cure(step_s={CHECKPOINT: cost_s * (1 - 1 / factor)}),
         change,
-        locations=locations([line for line in case.lines if line.group == CHECKPOINT], case.total_s),
+        locations=locations([line for line in case.lines if line.group == CHECKPOINT]),
         may_warn=times >= 3 or cost_s >= 0.2 * case.total_s,
     )

@@ -51,11 +51,9 @@ def _extra_lines(slow: RankSummary, usual: RankSummary) -> list[Location]:
 def _cause(slow: RankSummary, usual: RankSummary, gap_s: float) -> tuple[Area, str, str, list[Location]]:
     """Its area, why, the fix, and the lines."""
     extra_s = {phase: (slow.step_ms[phase] - usual.step_ms[phase]) / 1e3 for phase in _OWN_PHASES}
-    phase, advisory, lines = (
-        max(extra_s, key=lambda name: extra_s[name]),
-        slow.advisory,
-        _extra_lines(slow, usual),
-    )
+    phase, advisory = max(extra_s, key=lambda name: extra_s[name]), slow.advisory
+    of_gap = slow.step_ms.total / 1e3 / gap_s
+    lines = [replace_record(p, share=round(min(1.0, p.share * of_gap), 3)) for p in _extra_lines(slow, usual)]
     if (slow.gc_ms - usual.gc_ms) / 1e3 >= 0.5 * gap_s:
         fix = (
             advisory.fix
@@ -74,7 +72,7 @@ def _cause(slow: RankSummary, usual: RankSummary, gap_s: float) -> tuple[Area, s
     if advisory and advisory.code in ("throttled", "shared-gpu", "memory-pressure"):
         return "compute", f"{advisory.title[0].lower()}{advisory.title[1:]}", advisory.fix, []
     why = f"it spends {duration(extra_s[phase])} more in `{phase}`"
-    if lines and lines[0].share * slow.step_ms.total / 1e3 >= 0.4 * gap_s:
+    if lines and lines[0].share >= 0.4:
         fix = (
             "Only that rank pays for these lines. Make them cheaper or rarer, or move them off the "
             "training thread."

@@ -67,7 +67,7 @@ def gc_pauses(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
         else "Call `gc.freeze()` once the model and the data are built, and `gc.set_threshold(50_000)`. "
         "The collector then skips what lives for the whole run, and runs less often.",
         Cure(host_s=saved_s),
-        locations=locations(lines, case.total_s),
+        locations=locations(lines),
         sites=frozenset(line.key for line in lines),
     )
 
@@ -134,7 +134,7 @@ def recompilation(case: Case, found: list[Finding]) -> Iterator[Finding]:
         "Run once with `TORCH_LOGS=recompiles` to see what changes. For changing shapes, pass "
         "`dynamic=True` or pad to a few sizes. For a changing Python number, pass a tensor.",
         Cure(host_s=_spread_like(lines, cost_s, FORWARD)),
-        locations=locations(lines, case.total_s),
+        locations=locations(lines),
         sites=frozenset(line.key for line in lines),
     )
 
@@ -198,7 +198,7 @@ def varying_shapes(case: Case, found: list[Finding]) -> Iterator[Finding | Ruled
         fix,
         Cure(step_s=_over_compute(case, cost_s), doubt=1.5),
         change,
-        locations=locations(lines, case.total_s, most=3),
+        locations=locations(lines, most=3),
         sites=frozenset(line.key for line in lines),
     )
 

@@ -131,7 +131,7 @@ def slowing_down(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOu
         + (f" Meanwhile {', and '.join(moved.values())}." if moved else ""),
         fix,
         Cure(step_s={name: max(0.0, seconds) for name, seconds in lost_s.items()}),
-        locations=locations(lines, last_s),
+        locations=locations(lines),
         may_warn="input size" not in moved
         and phase != COMMUNICATION
         and (not alike or "operations a step" in moved),
