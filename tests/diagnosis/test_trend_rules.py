@@ -70,6 +70,12 @@ def test_growing_memory_gets_the_time_left(gauge):
     assert "40 minutes" in report.advisories[0].title
 
 
+def test_memory_that_is_freed_at_exit_was_still_a_leak():
+    levels = [*range(11), 0]
+    report = report_of([Stretch(gauges={names.PROCESS_BYTES: 1e9 + level * 2e8}) for level in levels])
+    assert warned(report) == ["memory-growth"]
+
+
 @pytest.mark.parametrize(
     "levels",
     [

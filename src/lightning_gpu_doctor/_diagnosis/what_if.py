@@ -18,7 +18,7 @@ _COLD_CORE_SLOWDOWN = 0.12
 # A cure leaves some of the cost behind, and what remains may run slower once nothing idles.
 _LEFT_BEHIND_SHARE = 0.2
 _MOST_SHORTFALL = 0.25
-_MOST_WINDFALL = 0.08
+_MOST_WINDFALL = 0.18  # with less to do, the rest of the step often runs quicker too
 
 
 @dataclass(frozen=True)

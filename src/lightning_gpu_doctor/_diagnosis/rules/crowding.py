@@ -24,7 +24,7 @@ _WORTH_GIVING_UP_WORKERS = 1.4
 def worker_threads(case: Case, found: list[Finding]) -> Iterator[Finding]:
     for feed in waited_for(case):
         totals = feed.totals
-        pool_s = totals.pool_cpu_s - totals.pack_s
+        pool_s = totals.pool_cpu_s - totals.pack_s - totals.receive_s  # sending is such a thread's work too
         queued_share = totals.runqueue_s / totals.load_s
         if not feed.workers or pool_s < 0.4 * totals.cpu_s or queued_share < 0.2:
             continue

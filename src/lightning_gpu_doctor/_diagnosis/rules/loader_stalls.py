@@ -80,7 +80,8 @@ def slow_handover(case: Case, found: list[Finding]) -> Iterator[Finding]:
             and batch_bytes < _LARGE_BATCH_BYTES
             and handover_s < 0.003 + 0.001 * parts
         )
-        if not feed.workers or plain or handover_s * feed.batches_a_step < 0.3 * feed.wait_s:
+        crowded = has(found, "thread-oversubscription")  # receiving then waits for a core
+        if not feed.workers or plain or crowded or handover_s * feed.batches_a_step < 0.3 * feed.wait_s:
             continue
         contents = f"{count(round(parts), 'tensor')} of {size(batch_bytes)} in all" if parts else "no tensors"
         if parts >= _MANY_PARTS:

@@ -142,6 +142,8 @@ def slowing_down(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOu
 def _steady_growth(case: Case, gauge: str) -> tuple[float, float] | None:
     """Bytes gained and bytes a second, if memory rose in every part of the run and still does."""
     points = [(w.first_s + w.wall_s / 2, w.gauges[gauge].mean) for w in case.windows if gauge in w.gauges]
+    if len(points) > 1 and points[-1][1] < points[-2][1]:
+        points.pop()  # a run that ends at exit has freed its memory by the last reading
     if len(points) < 6 or points[-1][0] - points[0][0] < 1.5:
         return None
     bounds = [len(points) * index // 5 for index in range(6)]
