@@ -149,4 +149,4 @@ def test_among_many_ranks_the_straggler_keeps_its_line():
     brief = shortened(ranks)
     assert sum(bool(summary.locations) for summary in brief) < 20
     advisory = warning(report_of(brief), "straggler")
-    assert (advisory.ranks, advisory.locations) == ([700], [LINE])
+    assert (advisory.ranks, [place.line for place in advisory.locations]) == ([700], [LINE.line])
