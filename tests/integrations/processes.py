@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -45,7 +46,14 @@ def started(command, folder, **variables):
     Path(folder).mkdir(exist_ok=True)
     pipe = subprocess.PIPE
     with subprocess.Popen(
-        [*map(str, command)], cwd=folder, env=environment, stdout=pipe, stderr=pipe, text=True
+        [*map(str, command)],
+        cwd=folder,
+        env=environment,
+        stdout=pipe,
+        stderr=pipe,
+        text=True,
+        # A shell makes its background jobs ignore Ctrl-C, and their children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             yield process
