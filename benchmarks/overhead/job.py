@@ -1,6 +1,7 @@
 """One measured run: `job.py SETTINGS_AS_JSON`. It writes its figures to `<folder>/figures.json`."""
 
 import contextlib
+import importlib
 import json
 import sys
 import time
@@ -9,6 +10,8 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+
+from lightning_gpu_doctor import load_report
 
 _STRETCH_STEPS = 500
 
@@ -29,6 +32,7 @@ class Clock:
 
     def __init__(self, seconds):
         self.ticks_s, self.model_cpu_s, self.seconds = [], 0.0, seconds
+        self.halfway = None
 
     @contextlib.contextmanager
     def computing(self):
@@ -38,21 +42,29 @@ class Clock:
 
     def tick(self):
         self.ticks_s.append(time.perf_counter())
-        return self.ticks_s[-1] - self.ticks_s[0] >= self.seconds
+        age_s = self.ticks_s[-1] - self.ticks_s[0]
+        if self.halfway is None and age_s >= self.seconds / 2:
+            self.halfway = (self.ticks_s[-1], self.model_cpu_s)
+        return age_s >= self.seconds
 
     def figures(self):
         ticks_s, span = self.ticks_s, min(_STRETCH_STEPS, len(self.ticks_s) - 1)
-        return {
+        figures = {
             "quietest_s": min(b - a for a, b in zip(ticks_s, ticks_s[span:], strict=False)) / span,
             "mean_s": (ticks_s[-1] - ticks_s[0]) / (len(ticks_s) - 1),
-            "model_cpu_s": self.model_cpu_s / (len(ticks_s) - 1),
         }
+        if self.model_cpu_s:
+            figures["over_model"] = (ticks_s[-1] - ticks_s[0]) / self.model_cpu_s
+            figures["late_over_model"] = (ticks_s[-1] - self.halfway[0]) / (
+                self.model_cpu_s - self.halfway[1]
+            )
+        return figures
 
 
 def build(size):
     if size == "null":
         return nn.Linear(1, 1), DataLoader(Rows(1), batch_size=1)
-    blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(16)]
+    blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(11)]
     return nn.Sequential(*blocks), DataLoader(Rows(256), batch_size=160, num_workers=2)
 
 
@@ -123,9 +135,16 @@ def accelerate(tool, size, clock, folder):
 
 def main(framework, tool, size, seconds, folder):
     torch.set_num_threads(1)
+    importlib.import_module({"lightning": "lightning.pytorch", "accelerate": "accelerate"}[framework])
+    Path(folder, "ready").touch()
+    while not Path(folder).with_name("go").exists():  # the other job may still be importing
+        time.sleep(0.01)
     clock = Clock(seconds)
     {"lightning": lightning, "accelerate": accelerate}[framework](tool, size, clock, folder)
-    Path(folder, "figures.json").write_text(json.dumps(clock.figures()))
+    figures = clock.figures()
+    if tool == "doctor":
+        figures["own_cost_share"] = load_report(folder).measurements.own_cost_share
+    Path(folder, "figures.json").write_text(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -19,17 +19,15 @@ _CARRIERS = (
     "timeline.Timeline.",
     "timeline.Visit.",
     "loaders.LoaderProbe._iter",
-    "loaders.LoaderProbe._next",
-    "loaders.LoaderProbe._timed",
     "loaders.LoaderProbe._start_workers",
     "loaders.LoaderProbe._deliver_inline",
     "loading.MeteredFetcher.fetch",
-    "loading.MeteredFetcher._fetch_quick",
-    "loading.MeteredFetcher._hand_over",
-    "loading.runqueue_s",  # catches its own errors
-    "loading.WorkerStart.__",
-    "loading.WorkerStart._send",
+    "loading.MeteredFetcher._fetch_",
     "loading._",
+    "scheduler.RunQueue.waited_s",  # catches its own errors
+    "workers.WorkerStart.__",
+    "workers.WorkerStart._send",
+    "workers._",
 )
 
 
@@ -64,7 +62,7 @@ def test_any_function_may_raise(package, monkeypatch, tmp_path):
     reached = []
     for label, owner, name in _functions(package):
         calls = []
-        workers = int(label.startswith(("load", "stacks", "batches")))
+        workers = int(label.startswith(("load", "workers", "scheduler", "stacks", "batches")))
         with monkeypatch.context() as patch, small_jobs.complaints() as complaints:
             patch.setattr(owner, name, lambda *args, calls=calls, **kwargs: _fail(calls))
             for count in {0, workers}:

@@ -32,8 +32,9 @@ def point(window: Window, workers: dict[str, int]) -> Point:
         values["gpu/idle_percent"] = 100 * sum(gpu.idle_s.values()) / sum(gpu.step_s.values())
     totals = window.loaders.get(TRAIN)
     if totals and totals.loads and workers.get(TRAIN):
-        # A batch is counted when it arrives, which can be a window later than it was made.
-        available_s = max(workers[TRAIN] * window.wall_s, totals.load_s)
+        # Batches are counted when their costs arrive, which can be a window after they were made.
+        covered = totals.loads / (totals.fetches or totals.loads)
+        available_s = max(workers[TRAIN] * window.wall_s * covered, totals.load_s)
         values["workers/computing_percent"] = 100 * totals.cpu_s / available_s
         values["workers/waiting_for_core_percent"] = 100 * totals.runqueue_s / available_s
         values["workers/blocked_percent"] = 100 * totals.blocked_s / available_s

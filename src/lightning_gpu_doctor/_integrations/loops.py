@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from threading import get_ident
 from typing import Any, TypeVar
 
 import torch
@@ -67,7 +67,7 @@ class Loop:
         """Time a wrapper around a DataLoader, or a loader of another kind, as one pass."""
         monitor, timeline, iterator = self.monitor, self.timeline, None
         run, visit = monitor.guard.run, None
-        while monitor.live and threading.get_ident() == monitor.thread_id and self._outer is None:
+        while monitor.live and get_ident() == monitor.thread_id and self._outer is None:
             visit = visit or run(STEP_FINDER, self._new_visit)
             if visit is None:
                 break
@@ -158,7 +158,11 @@ class InferredLoop(Loop):
     def before_backward(self) -> None:
         self._note_training()
         self._backwards += 1
-        if self._backwards > _MOST_BACKWARDS_AN_UPDATE and not self._optimizers and not self._has_loader():
+        if (
+            self._backwards > _MOST_BACKWARDS_AN_UPDATE
+            and not self._closing_optimizer
+            and not self._has_loader()
+        ):
             self._end_step()  # the loop updates its weights by itself
             self._trained = True
 
@@ -180,6 +184,8 @@ class InferredLoop(Loop):
         self._updates_on_batch += 1
         if not self._backwards:  # the loop gets its gradients some other way, such as `autograd.grad`
             self._note_training()
+        if self._closing_optimizer == id(optimizer) and self._has_loader():
+            return
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
             self._closing_optimizer = id(optimizer)
@@ -214,5 +220,5 @@ class InferredLoop(Loop):
         self._trained = False
         monitor = self.monitor
         updates = monitor.updates + (self.timeline.step.optimizer_calls > 0)
-        monitor.end_step(self.axis_offset + (updates if self._optimizers else self.timeline.steps + 1))
+        monitor.end_step(self.axis_offset + (updates if self._closing_optimizer else self.timeline.steps + 1))
         self._forward_from = self.timeline.mark

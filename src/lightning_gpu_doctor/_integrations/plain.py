@@ -86,7 +86,7 @@ def _log(
         loop.axis_offset = max(loop.axis_offset, step - monitor.updates - 1)
     if isinstance(values, dict) and (scalars := monitor.take_scalars()):
         values = {**values, **scalars}
-    return hooks.timed(OTHER, "accelerator.log", original, accelerator, values, *args, **kwargs)
+    return hooks.timed(OTHER, "accelerator.log", original)(accelerator, values, *args, **kwargs)
 
 
 def _watch_fabric(hooks: TorchHooks) -> None:

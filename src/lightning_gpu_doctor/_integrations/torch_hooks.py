@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
-from collections.abc import Callable
 from importlib import import_module
+from threading import get_ident
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from .._probes.loaders import STEP_FINDER
 from .._probes.patches import Function, is_tracing
@@ -37,7 +37,7 @@ class TorchHooks:
         self._stepping: list[int] = []  # the depth of each optimizer that is running
         self._in_backward = self._reduces = False
         monitor.start(loop)
-        monitor.patches.wrap(torch.autograd, "backward", self._backward)
+        monitor.patches.decorate(torch.autograd, "backward", self._timing_backward)
         if optimizers:
             monitor.guard.run("watching the optimizers", self._watch_optimizers)
         monitor.guard.run("watching checkpoints", self._watch_checkpoints)
@@ -45,39 +45,50 @@ class TorchHooks:
 
     def time_as(self, phase: str, owner: Any, name: str, span: str | None = None) -> None:
         """Count calls of `owner.name` as a phase, if there is such a function."""
-        self._monitor.patches.wrap_if_present(owner, name, functools.partial(self.timed, phase, span))
+        if callable(getattr(owner, name, None)):
+            self._monitor.patches.decorate(owner, name, functools.partial(self.timed, phase, span))
 
-    def timed(self, phase: str, span: str | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != self._thread_id:
-            return function(*args, **kwargs)
-        depth = self._timeline.enter(phase, span)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self._timeline.leave(depth)
+    def timed(self, phase: str, span: str | None, function: Function) -> Function:
+        timeline, patches, thread_id = self._timeline, self._monitor.patches, self._thread_id
 
-    def _backward(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        # Activation checkpointing runs a backward pass inside another.
-        if self._in_backward or threading.get_ident() != self._thread_id:
-            return original(*args, **kwargs)
-        monitor, timeline = self._monitor, self._timeline
-        loss = args[0] if args else kwargs.get("tensors")
-        loss = loss[0] if isinstance(loss, (list, tuple)) and loss else loss
-        if not isinstance(loss, torch.Tensor):
-            return original(*args, **kwargs)
-        if self._loop.infers_forward:
-            monitor.guard.run(STEP_FINDER, self._loop.before_backward)
-        depth = timeline.enter(BACKWARD)
-        monitor.before_backward(loss)
-        hook = monitor.guard.run("watching DDP", self._await_reduction, loss) if self._reduces else None
-        self._in_backward = True
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self._in_backward = self._reduces = False
-            if hook is not None:
-                hook.remove()
-            timeline.leave(depth)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_tracing() or not patches.live or get_ident() != thread_id:
+                return function(*args, **kwargs)
+            depth = timeline.enter(phase, span)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                timeline.leave(depth)
+
+        return wrapper
+
+    def _timing_backward(self, original: Function) -> Function:
+        monitor, timeline, loop = self._monitor, self._timeline, self._loop
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            # Activation checkpointing runs a backward pass inside another.
+            if is_tracing() or not monitor.live or self._in_backward or get_ident() != self._thread_id:
+                return original(*args, **kwargs)
+            loss = args[0] if args else kwargs.get("tensors")
+            if not isinstance(loss, Tensor):
+                loss = loss[0] if isinstance(loss, (list, tuple)) and loss else None
+                if not isinstance(loss, Tensor):
+                    return original(*args, **kwargs)
+            if loop.infers_forward:
+                monitor.guard.run(STEP_FINDER, loop.before_backward)
+            depth = timeline.enter(BACKWARD)
+            monitor.before_backward(loss)
+            hook = monitor.guard.run("watching DDP", self._await_reduction, loss) if self._reduces else None
+            self._in_backward = True
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self._in_backward = self._reduces = False
+                if hook is not None:
+                    hook.remove()
+                timeline.leave(depth)
+
+        return wrapper
 
     def _await_reduction(self, loss: Any) -> Any:
         """DDP waits for its gradients in autograd's last callback. One queued at the start runs before."""
@@ -102,7 +113,7 @@ class TorchHooks:
             self.time_as(OPTIMIZER, scaler, name)
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_tracing() or threading.get_ident() != self._thread_id:
+        if is_tracing() or get_ident() != self._thread_id:
             return None
         stepping, timeline = self._stepping, self._timeline
         if stepping and timeline.mark.phase is not OPTIMIZER and not self._in_backward:
@@ -112,15 +123,15 @@ class TorchHooks:
             return None
         self._monitor.note_optimizer(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not (self._loop.infers_forward and callable(closure)):
+        if closure is None or not (self._loop.infers_forward and callable(closure)):
             return None
-        timed: Callable[..., Any] = functools.partial(self.timed, FORWARD, None, closure)
+        timed = self.timed(FORWARD, None, closure)
         return (
             ((args[0], timed, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": timed})
         )
 
     def _after_step(self, optimizer: Any, args: object, kwargs: object) -> None:
-        if is_tracing() or threading.get_ident() != self._thread_id or not self._stepping:
+        if is_tracing() or get_ident() != self._thread_id or not self._stepping:
             return
         self._timeline.leave(self._stepping.pop())
         if not self._stepping and not self._in_backward:
@@ -135,7 +146,7 @@ class TorchHooks:
     def _save(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if sys._getframe(2).f_code.co_name == "__reduce__":  # pickling any tensor comes through here
             return original(*args, **kwargs)
-        return self.timed(CHECKPOINT, None, original, *args, **kwargs)
+        return self.timed(CHECKPOINT, None, original)(*args, **kwargs)
 
     def _watch_communication(self) -> None:
         patches = self._monitor.patches

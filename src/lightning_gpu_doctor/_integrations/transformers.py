@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from types import FrameType
@@ -82,7 +81,7 @@ class _Training:
 
     def _training_step(self, original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.monitor.note_batch(args[1] if len(args) > 1 else kwargs.get("inputs"))
-        timed = functools.partial(self._hooks.timed, FORWARD, None, original)
+        timed = self._hooks.timed(FORWARD, None, original)
         return self._ending_on_error(timed, trainer, *args, **kwargs)
 
     def _evaluate(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,13 +14,16 @@ from .._probes.lines import Sampled, SiteTable
 from .._probes.loader_log import LoaderBook
 from .._probes.notes import Readings
 from .._probes.recorder import Recorder
+from .._probes.scheduler import RunQueue
 from .._probes.timeline import Step, Timeline
 from .._records import names
 from .._records.window import Window
 from .own_cost import OwnCost, Pacer
 
 _SAMPLER = "the stack sampler"
-_FOLD_EVERY_S = 0.1
+# A chore's first gap in seconds, its share of the run's age after that, and its longest gap.
+_CHORE_GAPS = {"fold": (0.1, 0.05, 0.5), "host": (0.25, 0.1, 4.0), "slow": (0.5, 0.3, 30.0)}
+_LONGEST_NAP_S = 1.0
 # No line of a quicker step can be worth a warning, so there is no hurry to sample it.
 _QUICKEST_TO_BLAME_S = 0.0015
 # Beyond this backlog, folding stops making way for training, so that memory stays bounded.
@@ -30,20 +33,23 @@ _MOST_BACKLOG_STEPS = 2000
 class Collector:
     """Create it on the training thread."""
 
-    def __init__(self, timeline: Timeline, guard: Guard, cost: OwnCost) -> None:
-        self.inbox: deque[Step] = deque()
+    def __init__(self, timeline: Timeline, inbox: deque[Step], guard: Guard, cost: OwnCost) -> None:
+        self._inbox = inbox
         self.new_windows: deque[Window] = deque(maxlen=512)  # for the curves
         self.lock = threading.Lock()  # held while the recorder, the sites or the book change
         self.sites = SiteTable()
         self.book = LoaderBook(self.sites)
         self.recorder = Recorder(self.sites, timeline.mark.host_s, self.new_windows.append)
         self.sampler = guard.run(_SAMPLER, stacks.StackSampler)
-        self.host = guard.run("reading the machine", HostProbe)
+        self.runqueue = RunQueue()
+        self.host = guard.run("reading the machine", HostProbe, self.runqueue)
         self._timeline, self._guard, self._cost = timeline, guard, cost
         self._training_since_s: float | None = None
-        self._due_s = dict.fromkeys(("fold", "host", "slow"), 0.0)
+        self._due_s = dict.fromkeys(_CHORE_GAPS, 0.0)
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="gpu-doctor-collector", daemon=True)
+        self._thread = threading.Thread(
+            target=guard.run, args=("sampling", self._run), name="gpu-doctor-collector", daemon=True
+        )
 
     def age_s(self) -> float:
         """Since the end of the first step."""
@@ -61,9 +67,10 @@ class Collector:
             self._guard.run("closing the stack sampler", self.sampler.close)
         if self._training_since_s is not None:
             self._poll_host()
+        self._guard.run("closing the scheduler's file", self.runqueue.close)
 
     def fold(self, pace: Pacer | None = None) -> None:
-        inbox = self.inbox
+        inbox = self._inbox
         while inbox:
             with self.lock:
                 for _ in range(min(16, len(inbox))):
@@ -88,34 +95,38 @@ class Collector:
 
     def _idle(self, seconds: float) -> None:
         end_s = time.perf_counter() + seconds
-        while (left_s := end_s - time.perf_counter()) > 0 and not self._stop.wait(min(left_s, 0.3)):
-            if left_s > 0.3 or self._training_since_s is None or _SAMPLER in self._guard.failures:
+        while (left_s := end_s - time.perf_counter()) > 0 and not self._stop.wait(
+            min(left_s, _LONGEST_NAP_S)
+        ):
+            if left_s > _LONGEST_NAP_S or self._training_since_s is None or _SAMPLER in self._guard.failures:
                 self._chores()
 
     def _chores(self) -> None:
-        if not self._is_due("fold", _FOLD_EVERY_S):
+        age_s = self.age_s()
+        if not self._is_due("fold", age_s):
             return
         self.fold(Pacer())
         self._cost.note_this_thread()
+        self._cost.workers_s = self.book.probes_s
         if not self._timeline.steps:
             return
         if self._training_since_s is None:
             self._training_since_s = time.perf_counter()
-        age_s = self.age_s()
         self._cost.review(age_s)
-        if self._is_due("host", 0.25 if age_s < 4 else 1.0 if age_s < 30 else 4.0):
+        if self._is_due("host", age_s):
             self._poll_host()
-        if self._is_due("slow", 0.5 if age_s < 4 else 2.5 if age_s < 30 else 15.0):
+        if self._is_due("slow", age_s):
             if workers_bytes := self._guard.run("reading the workers' memory", self.book.poll_one_worker):
                 self._timeline.note(Readings({names.WORKERS_BYTES: workers_bytes}))
             if self.host and (disks := self._guard.run("reading the disks", self.host.disks)):
                 self._timeline.note(Readings(disks))
 
-    def _is_due(self, chore: str, every_s: float) -> bool:
+    def _is_due(self, chore: str, age_s: float) -> bool:
         now_s = time.perf_counter()
         if now_s < self._due_s[chore]:
             return False
-        self._due_s[chore] = now_s + every_s
+        first_s, share_of_age, last_s = _CHORE_GAPS[chore]
+        self._due_s[chore] = now_s + min(last_s, max(first_s, share_of_age * age_s))
         return True
 
     def _poll_host(self) -> None:

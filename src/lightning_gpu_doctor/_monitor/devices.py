@@ -30,12 +30,13 @@ _STEPS_A_BURST = 64
 class DeviceWatch:
     def __init__(self, timeline: Timeline, guard: Guard, cost: OwnCost, nvtx: bool) -> None:
         self.kind = "cpu"
+        self.on_cuda = False  # only then are the calls in each step wanted
         self.memory: GpuMemoryProbe | None = None
         self.unused_cards: list[str] = []
         self._timeline, self._guard, self._cost = timeline, guard, cost
+        self._record = timeline.on_step
         self._wants_nvtx = nvtx
         self._range_id: int | None = None
-        self._indices: list[int] = []
         self._cards: list[tuple[int, Card, str | None]] = []
         self._events: cuda.CudaEvents | None = None
         self._clock: DeviceClock | None = None
@@ -59,12 +60,12 @@ class DeviceWatch:
             self.memory = GpuMemoryProbe(self._timeline, index, cuda.card(index)[0].memory_bytes or 0)
             self._events = cuda.CudaEvents(index)
             self._clock = DeviceClock(self._events)
-            self._timeline.on_mark = self._on_mark
+            self._timeline.on_mark, self._timeline.on_step = self._on_mark, self._on_step
+            self.on_cuda = True
 
     def notice_cards(self, indices: list[int]) -> None:
         for index in indices:
-            if index not in self._indices:
-                self._indices.append(index)
+            if all(index != known for known, _, _ in self._cards):
                 self._cards.append((index, *cuda.card(index)))
 
     def before_backward(self) -> None:
@@ -82,22 +83,22 @@ class DeviceWatch:
         if self._clock is not None:
             self._clock.recording = self._timeline.steps // _STEPS_A_BURST % self._cost.thinning == 0
 
-    def exchange(self, step: Step) -> list[Step]:
-        """Take a step that the host has finished, and return the steps that are ready to record."""
-        clock = self._clock
-        if clock is None:
-            return [step]
-        clock.submit(step)
-        finished = self._guard.run(_CLOCK, clock.finished_steps)
-        return clock.abandon() if finished is None else finished
-
-    def last_steps(self) -> list[Step]:
-        self._timeline.on_mark = None
+    def release(self) -> None:
+        """Hand over the steps that the device has yet to finish."""
+        self._timeline.on_mark, self._timeline.on_step = None, self._record
         self._guard.run("NVTX", self._switch_range, None)
         clock, self._clock = self._clock, None
-        return (
-            [] if clock is None else (self._guard.run(_CLOCK, clock.finished_steps) or []) + clock.abandon()
-        )
+        for step in clock.abandon() if clock else ():
+            self._record(step)
+
+    def _on_step(self, step: Step) -> None:
+        """Hold a step back until the device has finished it too."""
+        clock = self._clock
+        assert clock is not None
+        clock.submit(step)
+        finished = self._guard.run(_CLOCK, clock.finished_steps)
+        for ready in clock.abandon() if finished is None else finished:
+            self._record(ready)
 
     def _follow_stream(self, events: cuda.CudaEvents) -> None:
         if not events.capturing():

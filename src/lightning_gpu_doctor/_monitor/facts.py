@@ -14,6 +14,7 @@ from .._records.measurements import Card, Framework, Setup
 
 _MOST_SHAPES = 16
 _MODES_EVERY_S = 0.2
+_DENSE_POLLS = 25
 _PRECISION_EVERY_S = 60.0
 # A profiler on a schedule is on now and then. One that was left on is on nearly always.
 _LEFT_ON_SHARE = 0.8
@@ -24,17 +25,25 @@ class Facts:
         self.declared_precision: str | None = None
         self.shapes: tuple[tuple[int, ...], ...] = ()
         self.batch_bytes: int | None = None
+        self.loss_due_s = 0.0  # when `note_loss` is wanted again
+        self._is_flat = True
         self._names: list[str] = []
         self._setup = Setup(framework)
         self._graph_precision: str | None = None
         self._modes: Counter[str] = Counter()
         self._mode_polls = 0
-        self._modes_due_s = self._precision_due_s = 0.0
+        self._precision_due_s = 0.0
 
     def update(self, **fields: Any) -> None:
         self._setup = replace(self._setup, **fields)
 
     def note_batch(self, batch: Any) -> None:
+        if self._is_flat:
+            try:
+                if batches.flat_shapes(batch) == self.shapes:
+                    return
+            except (TypeError, RuntimeError):
+                self._is_flat = False
         parts = batches.arrays(batch, _MOST_SHAPES)
         shapes = tuple([part.shape for _, part in parts])
         if shapes != self.shapes:
@@ -43,10 +52,8 @@ class Facts:
 
     def note_loss(self, loss: Any) -> None:
         now_s = time.perf_counter()
-        if now_s < self._modes_due_s:
-            return
-        self._modes_due_s = now_s + _MODES_EVERY_S
         self._mode_polls += 1
+        self.loss_due_s = now_s + (_MODES_EVERY_S if self._mode_polls < _DENSE_POLLS else 10 * _MODES_EVERY_S)
         self._modes.update(setup.debug_modes())
         if now_s >= self._precision_due_s:
             self._precision_due_s = now_s + _PRECISION_EVERY_S

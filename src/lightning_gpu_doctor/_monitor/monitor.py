@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -30,8 +32,9 @@ from .options import Options
 from .own_cost import OwnCost
 from .publisher import Publisher
 
-# No compilation fits into a quicker step, so those don't ask.
-_QUICKEST_COMPILE_S = 0.005
+# A quicker step has hardly compiled anything, so few of those ask.
+_QUICKEST_COMPILE_S = 0.04
+_STEPS_A_COMPILE_POLL = 32
 _count_graph_nodes: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", int)
 
 
@@ -54,10 +57,14 @@ class Monitor:
         self.guard = Guard(self._outbox.warn)
         self.patches = Patches()
         self.facts = Facts(framework)
-        self.timeline = Timeline(self._on_step)
+        finished_steps: deque[Step] = deque()
+        self.timeline = Timeline(finished_steps.append)
         self.devices = DeviceWatch(self.timeline, self.guard, self._cost, options.nvtx)
-        self.collector = Collector(self.timeline, self.guard, self._cost)
+        self.collector = Collector(self.timeline, finished_steps, self.guard, self._cost)
         self._publisher = Publisher(self._measure, self.collector, self.guard, self._outbox, self._cost)
+        self.note_batch = functools.partial(
+            self.guard.run, "reading the batch's shapes", self.facts.note_batch
+        )
         self._compiles = self.guard.run("watching torch.compile", CompileProbe, self.timeline)
         self._graph_nodes = _count_graph_nodes()
         self._has_optimizer = self._finished = False
@@ -70,7 +77,9 @@ class Monitor:
             return self.collector.age_s(), self._cost.thinning
 
         self.guard.run("hiding from torch.compile", hide_from_compiler)
-        loaders = LoaderProbe(self.timeline, self.collector.book, self.guard, sampling)
+        loaders = LoaderProbe(
+            self.timeline, self.collector.book, self.collector.runqueue, self.guard, sampling
+        )
         self.guard.run("the DataLoader probe", loaders.install, self.patches, loop)
         self.guard.run("watching garbage collection", CollectionProbe, self.timeline, self.patches)
         self.collector.start()
@@ -90,18 +99,16 @@ class Monitor:
         scalars, self._publisher.latest_scalars = self._publisher.latest_scalars, None
         return scalars if self.options.to_loggers else None
 
-    def note_batch(self, batch: Any) -> None:
-        self.guard.run("reading the batch's shapes", self.facts.note_batch, batch)
-
     def before_backward(self, loss: Any) -> None:
-        step = self.timeline.step
-        step.backward_calls += 1
-        step.shapes = self.facts.shapes
+        timeline, facts = self.timeline, self.facts
+        timeline.step.backward_calls += 1
         if not self.begun:
             self.guard.run("finding the device", self.devices.notice, loss)
             self._begin()
-        self.guard.run("reading the set-up", self.facts.note_loss, loss)
-        if self.devices.memory is not None:
+        if timeline.mark.host_s >= facts.loss_due_s:
+            self.guard.run("reading the set-up", facts.note_loss, loss)
+        if self.devices.on_cuda:
+            timeline.step.shapes = facts.shapes
             self.devices.before_backward()
 
     def note_optimizer(self, optimizer: Any) -> None:
@@ -117,9 +124,10 @@ class Monitor:
         self.updates += step.optimizer_calls > 0
         nodes = _count_graph_nodes()
         step.graph_nodes, self._graph_nodes = nodes - self._graph_nodes, nodes
-        if self._compiles and started_s - step.marks[0].host_s > _QUICKEST_COMPILE_S:
+        is_slow = started_s - step.marks[0].host_s > _QUICKEST_COMPILE_S
+        if (is_slow or not timeline.steps % _STEPS_A_COMPILE_POLL) and self._compiles:
             self.guard.run("watching torch.compile", self._compiles.poll)
-        if self.devices.memory is not None:
+        if self.devices.on_cuda:
             self.devices.after_step()
         timeline.cut(1, (self.updates or timeline.steps + 1) if axis_step is None else axis_step)
         if timeline.steps == 1:
@@ -148,7 +156,7 @@ class Monitor:
         self.devices.after_step(final=True)
         self.collector.stop()
         self.timeline.cut(0)
-        self.collector.inbox.extend(self.devices.last_steps())
+        self.devices.release()
         self.collector.fold()
         with self.collector.lock:
             self.guard.run("the recorder", self.collector.recorder.flush)
@@ -182,9 +190,6 @@ class Monitor:
         self.timeline.on_mark = None
         with contextlib.suppress(Exception):
             self.patches.undo()
-
-    def _on_step(self, step: Step) -> None:
-        self.collector.inbox.extend(self.devices.exchange(step))
 
     def _read_optimizer(self, optimizer: Any) -> None:
         self.facts.note_optimizer(optimizer)

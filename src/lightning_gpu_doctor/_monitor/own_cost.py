@@ -40,6 +40,7 @@ class OwnCost:
     def __init__(self) -> None:
         self.thinning = 1.0  # by what factor sampling is thinned out
         self.inline_s = 0.0  # timed on the training thread
+        self.workers_s = 0.0
         self.marks = 0
         self._mark_s = _mark_cost_s()
         self._threads_s: dict[int, float] = {}
@@ -54,7 +55,10 @@ class OwnCost:
         return sum(self._threads_s.copy().values())
 
     def _now(self) -> tuple[float, float]:
-        return time.perf_counter(), self.background_s + self.inline_s + self.marks * self._mark_s
+        return (
+            time.perf_counter(),
+            self.background_s + self.workers_s + self.inline_s + self.marks * self._mark_s,
+        )
 
     def review(self, age_s: float) -> None:
         """Thin sampling out while the cost is over budget, and back once it is well under."""

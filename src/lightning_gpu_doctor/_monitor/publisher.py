@@ -23,8 +23,8 @@ from .writer import Writer
 
 _FIRST_REPORTS_S = (1.0, 5.0, 10.0, 20.0)
 _LEAST_GAP_S = 30.0
-_GAP_OVER_COST = 400
-_CURVES_EVERY_S = 5.0
+_GAP_OVER_COST = 1000
+_CURVES_EVERY_S = (5.0, 15.0)  # at first, and at most
 # Rank 0 reports a little later than the others, so that it finds their summaries.
 _RANK_ZERO_DELAY_S = 1.0
 _EARLIEST_WARNING_S = 15.0
@@ -119,8 +119,8 @@ class Publisher:
 
     def _report_until_stopped(self) -> None:
         delay_s = _RANK_ZERO_DELAY_S if self.ranks and self._writer else 0.0
-        due_s, curves_due_s = _FIRST_REPORTS_S[0], 0.0
-        while not self._stop.wait(min(1.0, max(0.05, due_s + delay_s - self._collector.age_s()))):
+        due_s, curves_due_s = _FIRST_REPORTS_S[0], _CURVES_EVERY_S[0]
+        while not self._stop.wait(max(0.05, min(due_s + delay_s, curves_due_s) - self._collector.age_s())):
             age_s, started_s = self._collector.age_s(), time.thread_time()
             if age_s >= due_s + delay_s and not self._ending:
                 pace = Pacer()
@@ -133,7 +133,7 @@ class Publisher:
                 later_s = due_s + max(_LEAST_GAP_S, _GAP_OVER_COST * cost_s)
                 due_s = next((s for s in _FIRST_REPORTS_S if s > age_s), max(later_s, age_s + 1))
             elif age_s >= curves_due_s:
-                curves_due_s = age_s + _CURVES_EVERY_S
+                curves_due_s = age_s + min(max(_CURVES_EVERY_S[0], age_s / 4), _CURVES_EVERY_S[1])
                 self._write(None, Pacer())
             self._cost.note_this_thread()
 

@@ -17,11 +17,21 @@ _TENSOR = torch.Tensor
 
 def arrays(batch: Any, most: int = _MOST_PARTS) -> list[tuple[str, Any]]:
     """The tensors and NumPy arrays in tuples, dicts and dataclasses, with their names."""
-    if type(batch) is _TENSOR and not batch.is_nested:
-        return [("", batch)]
     found: list[tuple[str, Any]] = []
     _collect(batch, "", found, most, _MOST_DEPTH)
     return found
+
+
+def flat_shapes(batch: Any) -> tuple[Any, ...]:
+    """A quicker way for a tensor, or a plain container of tensors. Raises TypeError for all else."""
+    kind = type(batch)
+    if kind is _TENSOR:
+        return (batch.shape,)
+    if kind is dict:
+        return tuple(map(_TENSOR.size, batch.values()))
+    if kind is list or kind is tuple:
+        return tuple(map(_TENSOR.size, batch))
+    raise TypeError(kind)
 
 
 def _collect(part: Any, name: str, found: list[tuple[str, Any]], most: int, depth: int) -> None:

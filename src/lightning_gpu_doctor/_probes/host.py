@@ -19,7 +19,7 @@ from .._records import names
 from .._records.measurements import Machine
 from .._records.window import CpuTotals, Window, add
 from .cgroups import Cgroups
-from .loading import runqueue_s
+from .scheduler import RunQueue
 
 
 class CpuUse(Struct, gc=False):
@@ -45,11 +45,11 @@ def _local_ranks(world_size: int) -> int:
 class HostProbe:
     """Create it on the training thread, and poll it from another."""
 
-    def __init__(self) -> None:
+    def __init__(self, runqueue: RunQueue) -> None:
         self._cgroups = Cgroups()
         self._process = psutil.Process()
-        self._schedstat = f"/proc/self/task/{threading.get_native_id()}/schedstat"
-        self._sees_runqueue = runqueue_s() is not None
+        self._runqueue = runqueue
+        self._sees_runqueue = runqueue.waited_s() is not None
         has_clock = hasattr(time, "pthread_getcpuclockid")
         self._thread_clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clock else None
         self._cpu_name = _cpu_name()
@@ -90,7 +90,7 @@ class HostProbe:
             seconds=time.perf_counter(),
             process_s=process_s,
             thread_s=thread_s,
-            runqueue_s=runqueue_s(self._schedstat) or 0.0,
+            runqueue_s=self._runqueue.waited_s() or 0.0,
             machine_s=sum(times.user + times.system + getattr(times, "nice", 0.0) for times in cores),
             throttled_s=self._cgroups.throttled_s(),
         )

@@ -18,7 +18,7 @@ from .._records.names import TRAIN
 from .._records.window import LoaderTotals, Window
 from .lines import SiteTable
 from .loader_settings import describe
-from .loading import BatchCost
+from .loading import BatchCost, Times
 from .notes import read_into
 from .timeline import Visit
 
@@ -36,6 +36,7 @@ class Pass:
         self.book = book
         self.log: LoaderLog | None = None
         self.fetched = 0
+        self.queue_due = 0  # the fetch before which the queue's length is read next
         self.first_samples_s: list[float] = []
 
 
@@ -51,8 +52,8 @@ class LoaderLog:
         self.threads: int | None = None
         self._cores: set[int] = set()
         self._workers: dict[int, list[float]] = {}
-        self._recent: deque[Load] = deque(maxlen=_RECENT_LOADS)
-        self._openers: deque[Load] = deque(maxlen=16)
+        self._recent: deque[Times] = deque(maxlen=_RECENT_LOADS)
+        self._openers: deque[Times] = deque(maxlen=16)
         self._slowest: tuple[float, int] | None = None
         self._first_samples_s: deque[float] = deque(maxlen=16)
         self._usual_samples_s: deque[float] = deque(maxlen=64)
@@ -61,7 +62,7 @@ class LoaderLog:
         if cost.process:
             self.pids[cost.worker] = cost.process[0]
             self._cores.update(cost.process[1])
-        first_s, usual_s = cost.sample_s or (cost.seconds, cost.seconds)
+        first_s, usual_s = cost.sample_s or (cost.times_s[-1][0],) * 2
         if cost.opens_pass:
             opened.first_samples_s.append(first_s)
             if len(opened.first_samples_s) == self.settings.num_workers:
@@ -70,14 +71,12 @@ class LoaderLog:
             self._usual_samples_s.append(usual_s)
         if not steady:
             return
-        blocked_s = max(0.0, cost.seconds - cost.cpu_s - cost.runqueue_s)
-        sums = self._workers.setdefault(cost.worker, [0.0] * 4)
-        for column, amount in enumerate((1, cost.cpu_s, cost.runqueue_s, blocked_s)):
-            sums[column] += amount
-        if quick := cost.quick_before[0]:
-            self._recent.extend([Load(round(cost.quick_before[1] / quick, 6), 0.0)] * quick)
-        loads = self._openers if cost.opens_pass else self._recent  # a first batch may include warming up
-        loads.append(Load(round(cost.cpu_s + blocked_s, 5), round(blocked_s, 5)))
+        seconds, cpu_s, runqueue_s = map(sum, zip(*cost.times_s, strict=True))
+        amounts = (len(cost.times_s), cpu_s, runqueue_s, max(0.0, seconds - cpu_s - runqueue_s))
+        sums = self._workers.get(cost.worker, [0.0] * 4)
+        self._workers[cost.worker] = [a + b for a, b in zip(sums, amounts, strict=True)]
+        # A first batch may include warming up.
+        (self._openers if cost.opens_pass else self._recent).extend(cost.times_s)
         if cost.slowest and not cost.opens_pass and (self._slowest is None or cost.slowest > self._slowest):
             self._slowest = cost.slowest
 
@@ -96,7 +95,10 @@ class LoaderLog:
             worker_cores=len(self._cores) or None,
             worker_threads=self.threads,
             workers=workers,
-            recent=list(self._recent.copy() or self._openers.copy()),
+            recent=[
+                Load(round(seconds - runqueue_s, 6), round(max(0.0, seconds - cpu_s - runqueue_s), 6))
+                for seconds, cpu_s, runqueue_s in self._recent.copy() or self._openers.copy()
+            ],
             slowest_sample=str(self._slowest[1]) if self._slowest else None,
             unqueued_share=self._unqueued_share(),
         )
@@ -118,6 +120,7 @@ class LoaderBook:
     def __init__(self, sites: SiteTable) -> None:
         self.sites = sites
         self.logs: list[LoaderLog] = []
+        self.probes_s = 0.0  # the doctor's own work in all workers
         self._turn = 0
 
     def log_of(self, visit: Visit) -> LoaderLog:
@@ -199,20 +202,23 @@ class Loaded(Struct, gc=False):
         cost, book = self.cost, self.visit.loader.book
         book.log_of(self.visit).add(cost, self.visit.loader, steady=window.first_step > 0)
         totals = book.totals(self.visit, window)
-        quick, quick_s = cost.quick_before
-        totals.loads += 1 + quick
-        totals.load_s += cost.seconds + quick_s
-        totals.cpu_s += cost.cpu_s + quick_s
-        totals.runqueue_s += cost.runqueue_s
-        totals.collate_s += cost.collate_s + min(quick_s, quick * cost.collate_s)
+        seconds, cpu_s, runqueue_s = map(sum, zip(*cost.times_s, strict=True))
+        loads = len(cost.times_s)
+        totals.loads += loads
+        totals.load_s += seconds
+        totals.cpu_s += cpu_s
+        totals.runqueue_s += runqueue_s
         totals.pool_cpu_s += cost.pool_cpu_s
-        totals.pack_s += cost.pack_s
-        totals.receive_s += cost.receive_s
         totals.pin_s += cost.pin_s
-        totals.batch_bytes += cost.batch_bytes * (1 + quick)
-        totals.batch_parts += cost.parts * (1 + quick)
+        book.probes_s += cost.probe_s
+        # In these, the metered batch stands for those that were only timed.
+        totals.collate_s += min(seconds, loads * cost.collate_s)
+        totals.pack_s += loads * cost.pack_s
+        totals.receive_s += loads * cost.receive_s
+        totals.batch_bytes += loads * cost.batch_bytes
+        totals.batch_parts += loads * cost.parts
         if cost.opens_pass and cost.worker == 0:
-            totals.opening_load_s += cost.seconds
+            totals.opening_load_s += seconds
         if cost.padding is not None:
             read_into(totals, "padding", cost.padding)
         for sample in cost.stacks:

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
-import time
+import sys
 import weakref
 from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter, thread_time
 from typing import Any, Protocol
 
 from torch.utils.data import dataloader
 
 from .._records.names import FETCH
-from . import loading
+from . import workers
 from .guard import Guard
 from .loader_log import Fetch, Loaded, LoaderBook, Pass
-from .loading import BatchCost, MeteredFetcher, WorkerStart
-from .patches import Function, Patches
+from .loading import BatchCost, MeteredFetcher
+from .patches import Function, Patches, is_tracing
+from .scheduler import RunQueue
 from .timeline import Timeline, Visit
+from .workers import WorkerStart
 
 STEP_FINDER = "finding the steps"
 _PART = "the DataLoader probe"
+_MOST_FETCHES_A_QUEUE_READING = 17
 _channels = itertools.count()
 # Persistent workers outlive a run, and go on sending their costs to the next.
 _channel_of: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -43,6 +47,7 @@ class _Watched:
 
     def __init__(self, visit: Visit) -> None:
         self.visit = visit
+        self.iterator: Callable[[], Any] = lambda: None
         self.sampler_s = 0.0
         self.listening_since_s = 0.0
         self.pin_thread_cpu_s: float | None = None
@@ -50,42 +55,59 @@ class _Watched:
 
 class LoaderProbe:
     def __init__(
-        self, timeline: Timeline, book: LoaderBook, guard: Guard, sampling: Callable[[], tuple[float, float]]
+        self,
+        timeline: Timeline,
+        book: LoaderBook,
+        runqueue: RunQueue,
+        guard: Guard,
+        sampling: Callable[[], tuple[float, float]],
     ) -> None:
         self._timeline = timeline
         self._book = book
+        self._runqueue = runqueue
         self._guard = guard
         self._sampling = sampling  # the run's age, and by how much sampling is thinned out
-        self._thread_id = threading.get_ident()
-        self._iterators: weakref.WeakKeyDictionary[Any, _Watched] = weakref.WeakKeyDictionary()
+        self._thread_id = get_ident()
+        self._iterators: dict[int, _Watched] = {}  # by id, which is quicker than a weak key
         self._fetching: _Watched | None = None  # whose `iter` or `next` is running
 
     def install(self, patches: Patches, loop: Loop) -> None:
         self._loop = loop
         patches.on_undo(self._release)
         patches.wrap(dataloader.DataLoader, "__iter__", self._iter)
-        patches.wrap(dataloader._BaseDataLoaderIter, "__next__", self._next)
+        patches.decorate(dataloader._BaseDataLoaderIter, "__next__", self._timing_fetches)
         self._guard.run("the worker probe", self._look_inside, patches)
 
     def _look_inside(self, patches: Patches) -> None:
-        base = dataloader._BaseDataLoaderIter
-        patches.put(base, "_next_index", self._timing_sampler(base._next_index))
+        patches.decorate(dataloader._BaseDataLoaderIter, "_next_index", self._timing_sampler)
         patches.wrap(dataloader._MultiProcessingDataLoaderIter, "__init__", self._start_workers)
 
     def _release(self) -> None:
-        loading.receivers.clear()
-        for iterator in list(self._iterators):
+        workers.receivers.clear()
+        while self._iterators:
+            iterator = self._iterators.popitem()[1].iterator()
             fetcher = getattr(iterator, "_dataset_fetcher", None)
             if isinstance(fetcher, MeteredFetcher):
                 iterator._dataset_fetcher = fetcher.fetcher
-                fetcher.fetcher.collate_fn = iterator._collate_fn
 
     def _iter(self, original: Function, loader: Any) -> Any:
-        ours = threading.get_ident() == self._thread_id and not self._fetching
+        ours = get_ident() == self._thread_id and not self._fetching
         watched = self._guard.run(_PART, self._open, loader) if ours else None
         if watched is None:
             return original(loader)
-        iterator = self._timed(watched, "iter", None, original, loader)
+        timeline, visit = self._timeline, watched.visit
+        if self._loop.follows_fetches:
+            self._guard.run(STEP_FINDER, self._loop.before_fetch, visit)
+        depth = timeline.enter(FETCH, visit)
+        watched.listening_since_s = started_s = perf_counter()
+        self._fetching = watched
+        try:
+            iterator = original(loader)
+        finally:
+            self._fetching = None
+            timeline.note(Fetch(visit, "iter", perf_counter() - started_s, watched.sampler_s, None))
+            watched.sampler_s = 0.0
+            timeline.leave(depth)
         self._guard.run(_PART, self._adopt, iterator, watched)
         return iterator
 
@@ -94,23 +116,21 @@ class LoaderProbe:
         if visit is None:
             return None
         visit.loader = Pass(loader, self._book)
-        persistent = loader._iterator
-        watched = (self._iterators.get(persistent) if persistent is not None else None) or _Watched(visit)
+        watched = self._iterators.get(id(loader._iterator)) or _Watched(visit)  # persistent workers'
         watched.visit = visit
         return watched
 
     def _adopt(self, iterator: Any, watched: _Watched) -> None:
         if not isinstance(iterator, dataloader._BaseDataLoaderIter):
             return  # a subclass's own kind of iterator
-        self._iterators[iterator] = watched
-        watched.visit.loader.iterator = weakref.ref(iterator)
+        forget = functools.partial(self._iterators.pop, id(iterator))  # the dead reference is its default
+        watched.iterator = watched.visit.loader.iterator = weakref.ref(iterator, forget)
+        self._iterators[id(iterator)] = watched
         if iterator in _channel_of:
             self._listen(_channel_of[iterator], watched)
         elif type(iterator) is dataloader._SingleProcessDataLoaderIter:
-            visit = watched.visit
-            iterator._dataset_fetcher = MeteredFetcher(
-                iterator._dataset_fetcher, 0, functools.partial(self._deliver_inline, visit), pools_quick=True
-            )
+            deliver = functools.partial(self._deliver_inline, watched.visit)
+            iterator._dataset_fetcher = MeteredFetcher(iterator._dataset_fetcher, 0, self._runqueue, deliver)
 
     def _deliver_inline(self, visit: Visit, batch: Any, cost: BatchCost) -> Any:
         self._timeline.note(Loaded(visit, cost))
@@ -119,7 +139,7 @@ class LoaderProbe:
     def _start_workers(
         self, original: Function, iterator: Any, loader: Any, *args: Any, **kwargs: Any
     ) -> None:
-        watched = self._fetching if threading.get_ident() == self._thread_id else None
+        watched = self._fetching if get_ident() == self._thread_id else None
         if watched is not None and watched.visit.loader.loader() is not loader:
             watched = None  # a loader inside another's dataset or sampler
         start = self._guard.run(_PART, self._worker_start, iterator, loader, watched) if watched else None
@@ -135,73 +155,78 @@ class LoaderProbe:
     def _worker_start(self, iterator: Any, loader: Any, watched: _Watched) -> WorkerStart:
         channel = _channel_of[iterator] = next(_channels)
         self._listen(channel, watched)
-        weakref.finalize(iterator, loading.receivers.pop, channel, None)
+        weakref.finalize(iterator, workers.receivers.pop, channel, None)
         age_s, thinning = self._sampling()
         return WorkerStart(loader.worker_init_fn, channel, age_s, thinning * max(2, loader.num_workers))
 
     def _listen(self, channel: int, watched: _Watched) -> None:
-        loading.receivers[channel] = lambda *arrival: self._guard.run(_PART, self._receive, watched, *arrival)
+        workers.receivers[channel] = lambda *arrival: self._guard.run(_PART, self._receive, watched, *arrival)
 
     def _receive(self, watched: _Watched, cost: BatchCost, unpickling_started_s: float) -> None:
-        now_s = time.perf_counter()
-        if threading.get_ident() == self._thread_id:
+        now_s = perf_counter()
+        if get_ident() == self._thread_id:
             # Both sides were ready from here on, so the rest is the pipe and the unpickling.
             cost.receive_s = now_s - min(unpickling_started_s, max(cost.sent_s, watched.listening_since_s))
             watched.listening_since_s = now_s
         else:
-            before_s, watched.pin_thread_cpu_s = watched.pin_thread_cpu_s, time.thread_time()
+            before_s, watched.pin_thread_cpu_s = watched.pin_thread_cpu_s, thread_time()
             pinning_s = 0.0 if before_s is None else watched.pin_thread_cpu_s - before_s
             cost.pin_s = max(pinning_s, now_s - unpickling_started_s)
         self._timeline.note(Loaded(watched.visit, cost))
 
     def _timing_sampler(self, original: Function) -> Function:
         def _next_index(iterator: Any) -> Any:
-            watched, started_s = self._fetching, time.perf_counter()
+            watched, started_s = self._fetching, perf_counter()
             index = original(iterator)
-            if watched is not None and threading.get_ident() == self._thread_id:
-                watched.sampler_s += time.perf_counter() - started_s
+            if watched is not None and get_ident() == self._thread_id:
+                watched.sampler_s += perf_counter() - started_s
             return index
 
         return _next_index
 
-    def _next(self, original: Function, iterator: Any) -> Any:
-        watched = self._iterators.get(iterator)
-        if watched is None or self._fetching or threading.get_ident() != self._thread_id:
-            return original(iterator)
-        opened: Pass = watched.visit.loader
-        ready = (
-            self._guard.run("the queue probe", _batches_ready, iterator)
-            if opened.settings.num_workers
-            else None
-        )
-        batch = self._timed(watched, "next" if opened.fetched else "first", ready, original, iterator)
-        opened.fetched += 1
-        if self._loop.follows_fetches:
-            self._guard.run(STEP_FINDER, self._loop.after_fetch, watched.visit, batch)
-        return batch
+    def _timing_fetches(self, original: Function) -> Function:
+        timeline, loop, run, iterators = self._timeline, self._loop, self._guard.run, self._iterators
 
-    def _timed(self, watched: _Watched, kind: str, ready: int | None, call: Function, subject: Any) -> Any:
-        timeline, visit = self._timeline, watched.visit
-        if self._loop.follows_fetches:
-            self._guard.run(STEP_FINDER, self._loop.before_fetch, visit)
-        depth = timeline.enter(FETCH, visit)
-        watched.listening_since_s = started_s = time.perf_counter()
-        self._fetching = watched
-        try:
-            return call(subject)
-        except StopIteration:
-            kind = "end"
-            raise
-        finally:
-            self._fetching = None
-            timeline.note(Fetch(visit, kind, time.perf_counter() - started_s, watched.sampler_s, ready))
-            watched.sampler_s = 0.0
-            timeline.leave(depth)
-            if kind == "end":
-                self._guard.run(STEP_FINDER, self._loop.after_last, visit)
+        def __next__(iterator: Any) -> Any:
+            watched = None if is_tracing() else iterators.get(id(iterator))
+            if watched is None or self._fetching or get_ident() != self._thread_id:
+                return original(iterator)
+            visit = watched.visit
+            opened: Pass = visit.loader
+            kind, ready = "next" if opened.fetched else "first", None
+            if opened.fetched >= opened.queue_due:
+                ready = run("the queue probe", _batches_ready, iterator, opened)
+            if loop.follows_fetches:
+                run(STEP_FINDER, loop.before_fetch, visit)
+            depth = timeline.enter(FETCH, visit)
+            watched.listening_since_s = started_s = perf_counter()
+            self._fetching = watched
+            try:
+                batch = original(iterator)
+            except StopIteration:
+                kind = "end"
+                raise
+            finally:
+                self._fetching = None
+                timeline.note(Fetch(visit, kind, perf_counter() - started_s, watched.sampler_s, ready))
+                watched.sampler_s = 0.0
+                timeline.leave(depth)
+                if kind == "end":
+                    run(STEP_FINDER, loop.after_last, visit)
+            opened.fetched += 1
+            if loop.follows_fetches:
+                run(STEP_FINDER, loop.after_fetch, visit, batch)
+            return batch
+
+        return __next__
 
 
-def _batches_ready(iterator: Any) -> int | None:
+def _batches_ready(iterator: Any, opened: Pass) -> int | None:
+    if not opened.settings.num_workers:
+        opened.queue_due = sys.maxsize
+        return None
+    # Ever rarer, but never in step with the workers' turns.
+    opened.queue_due = opened.fetched + min(_MOST_FETCHES_A_QUEUE_READING, opened.fetched // 32 | 1)
     try:
         queued = iterator._data_queue.qsize()
     except NotImplementedError:  # macOS

@@ -78,22 +78,31 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, around: Function) -> None:
         """Have `owner.name(*args)` call `around(original, *args)`. A second call for it does nothing."""
+
+        def make(original: Function) -> Function:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                if is_tracing() or not self.live:
+                    return original(*args, **kwargs)
+                return around(original, *args, **kwargs)
+
+            return wrapper
+
+        self.decorate(owner, name, make)
+
+    def decorate(self, owner: Any, name: str, make: Callable[[Function], Function]) -> None:
+        """As `wrap`, with a call less for what runs in every step.
+
+        What `make(original)` returns must itself pass calls through while tracing, and once `live` is
+        false: a reference to it can outlive the run, and forked workers inherit it.
+        """
         if (id(owner), name) in self._wrapped:
             return
         original = getattr(owner, name)
         if isinstance(owner, type) and not _takes_self(inspect.getattr_static(owner, name)):
             return  # a function in its place would be called with one argument more
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            # A reference to the wrapper can outlive the run, and forked workers inherit it.
-            if is_tracing() or not self.live:
-                return original(*args, **kwargs)
-            return around(original, *args, **kwargs)
-
+        wrapper = functools.wraps(original)(make(original))
         if isinstance(owner, ModuleType):  # so that pickle finds the wrapper under its own name
             wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
-
         self.put(owner, name, wrapper)
         self._wrapped.add((id(owner), name))
 

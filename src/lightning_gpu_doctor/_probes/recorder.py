@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import copy
 import itertools
-import math
 import statistics
 from collections import deque
 from collections.abc import Callable
 
 from .._records.names import CHECKPOINT, COMMUNICATION, COMPUTE_PHASES, FETCH, GPU_BUSY_SHARE, VALIDATION
-from .._records.window import DeviceTotals, ShapeTotals, Window, add, total
+from .._records.window import DeviceTotals, Window, add, total
 from .lines import SiteTable, trimmed
 from .notes import Readings, add_named, gauge
+from .shapes import ShapeLog
 from .timeline import Mark, Step, Visit
 
 DROPPED = "dropped"  # a mark with this phase is outside the run
 _MOST_WINDOWS = 64
 _FIRST_WINDOW_S = 0.2
+_LONGEST_STRETCH_S = 30.0
 _STEPS_TO_JUDGE_STARTUP = 8
 _MOST_STARTUP_STEPS = 3
-_MOST_SHAPES = 4096
 _MOST_DROPPED_S = 0.1
 
 
@@ -43,13 +43,10 @@ class Recorder:
         self._startup: Window | None = None
         self._windows: list[Window] = []
         self._open: Window | None = None
-        self._window_s = _FIRST_WINDOW_S
+        self._window_s = self._stretch_s = _FIRST_WINDOW_S  # of a kept window, and of a point on the curves
         self._between_steps: set[str] = set()
         self._work_s = self._wait_s = 0.0
-        self._first_times_s: dict[int, float | None] = {}
-        self._last_shapes: tuple[object, int, int, int] = (None, 0, 0, 0)
-        self._largest: tuple[int, ...] = ()
-        self._length_axis = 0
+        self._shapes = ShapeLog()
         self._has_device_times = False
 
     def add(self, step: Step) -> None:
@@ -63,17 +60,20 @@ class Recorder:
             self._has_device_times = True
             self._add_device_times(step.marks, window)
         # NVML was still read while the script went on after training, and saw an idle card.
-        went_on = step.marks[-1].host_s - step.marks[0].host_s - sum(seconds.values()) > _MOST_DROPPED_S
+        went_on = seconds.pop(DROPPED, 0.0) > _MOST_DROPPED_S
+        host_s = window.host_s
+        for phase, spent_s in seconds.items():
+            host_s[phase] = host_s.get(phase, 0.0) + spent_s
+        window.wall_s += sum(seconds.values())
         for note in step.notes:
             if not (went_on and isinstance(note, Readings) and GPU_BUSY_SHARE in note.values):
                 note.add_to(window)
         self._add_counts(step, seconds, window)
         if step.count:
-            self._add_shapes(step, self._compute_s(step, seconds, timed), window)
+            if step.shapes and self._shapes.add(step, window):
+                self._shapes.compare(self._compute_s(step, seconds, timed), window)
             self.steps += step.count
-            if self._startup is None or window.wall_s >= min(
-                self._window_s, max(1.0, window.first_s / 200), 30
-            ):
+            if self._startup is None or window.wall_s >= self._stretch_s:
                 self._close(window)
 
     def snapshot(self) -> tuple[Window, list[Window]]:
@@ -98,6 +98,7 @@ class Recorder:
             self._close(self._open)
 
     def _add_marks(self, marks: list[Mark], window: Window) -> dict[str, float]:
+        """Books the time of loaders and callbacks, and returns that of each phase."""
         seconds: dict[str, float] = {}
         mark = marks[0]
         for following in marks[1:]:
@@ -112,11 +113,6 @@ class Recorder:
                     owner.loader.book.totals(owner, window).wait_s += spent_s
             elif phase is not VALIDATION:
                 add_named(window.spans_s, owner, spent_s)
-        seconds.pop(DROPPED, None)
-        host_s = window.host_s
-        for phase, spent_s in seconds.items():
-            host_s[phase] = host_s.get(phase, 0.0) + spent_s
-            window.wall_s += spent_s
         return seconds
 
     def _add_device_times(self, marks: list[Mark], window: Window) -> None:
@@ -174,44 +170,11 @@ class Recorder:
             self._work_s = self._wait_s = 0.0
 
     def _compute_s(self, step: Step, seconds: dict[str, float], timed: bool) -> float | None:
-        """On a GPU, the host's times for one step may hold the work of the step before."""
-        if self._has_device_times and not timed:
+        """None for the first step, and for host times on a GPU, which may hold the step before's work."""
+        if not self.steps or (self._has_device_times and not timed):
             return None
         seconds = _device_seconds(step) if timed else seconds
         return sum([seconds.get(phase, 0.0) for phase in COMPUTE_PHASES])
-
-    def _add_shapes(self, step: Step, compute_s: float | None, window: Window) -> None:
-        shapes = step.shapes
-        if not shapes:
-            return
-        if shapes != self._last_shapes[0]:
-            largest = max(shapes, key=math.prod) or (1,)
-            samples = next((shape[0] for shape in shapes if shape), 1)
-            self._last_shapes = (shapes, samples, math.prod(largest), self._positions(largest))
-        _, samples, elements, positions = self._last_shapes
-        window.samples += samples * step.count
-        window.elements += elements * step.count
-        window.positions += positions * step.count
-        key, times = hash(shapes), self._first_times_s
-        if key not in times:
-            if len(times) >= _MOST_SHAPES:
-                return
-            times[key] = compute_s if self.steps else None
-            window.shapes = window.shapes or ShapeTotals()
-            window.shapes.new_steps += 1
-        elif (new_s := times[key]) is not None and compute_s is not None:
-            times[key] = None
-            window.shapes = add(
-                window.shapes, ShapeTotals(0, 1, int(new_s > 1.3 * compute_s), new_s, compute_s)
-            )
-
-    def _positions(self, shape: tuple[int, ...]) -> int:
-        """Batch size times length, where the length is the axis that changes between batches."""
-        changed = [
-            axis for axis, (a, b) in enumerate(zip(shape, self._largest, strict=False)) if axis and a != b
-        ]
-        self._largest, self._length_axis = shape, changed[0] if changed else self._length_axis
-        return shape[0] * shape[self._length_axis] if 0 < self._length_axis < len(shape) else 0
 
     def _close(self, window: Window) -> None:
         self._open = None
@@ -238,6 +201,8 @@ class Recorder:
             index = min(range(len(windows) - 2), key=lambda i: windows[i].wall_s + windows[i + 1].wall_s)
             windows[index : index + 2] = [trimmed(add(windows[index], windows[index + 1]))]
             self._window_s = max(self._window_s, windows[index].wall_s / 2)
+        age_s = window.first_s - windows[0].first_s
+        self._stretch_s = min(max(self._window_s, age_s / 40), max(1.0, age_s / 100), _LONGEST_STRETCH_S)
         self._sites.forget_rare(windows)
 
     def _split_early(self) -> tuple[Window, list[Window]]:

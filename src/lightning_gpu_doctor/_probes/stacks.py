@@ -58,8 +58,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def interval_s(run_age_s: float) -> float:
-    """Sample often at first, so that short jobs get their lines, and then rarely."""
-    return 0.012 if run_age_s < 3 else 0.05 if run_age_s < 15 else 0.3
+    """Sample often at first, so that short jobs get their lines, and then ever more rarely."""
+    return 0.012 if run_age_s < 2.5 else min(1.0, run_age_s / 60)
 
 
 class Sample(NamedTuple):

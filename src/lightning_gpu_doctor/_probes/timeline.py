@@ -66,13 +66,13 @@ class Timeline:
     """Keeps phases exclusive: entering one suspends the one around it."""
 
     def __init__(self, on_step: Callable[[Step], None], now: Callable[[], float] = time.perf_counter) -> None:
+        self.on_step = on_step
         self.on_mark: Callable[[Mark, Mark], None] | None = None
         self.within: Visit | None = None
         self.mark = Mark(OTHER, None, None, now())
         self.step = Step([self.mark])
         self.steps = 0
         self._stack: list[tuple[str, str | Visit | None]] = [(OTHER, None)]
-        self._on_step = on_step
         self._now = now
 
     # `enter` and `leave` each make their own mark: a call more would be a tenth of the doctor's cost.
@@ -126,4 +126,4 @@ class Timeline:
         self.mark, self.step = mark, Step([mark])
         if self.on_mark:
             self.on_mark(previous, mark)
-        self._on_step(step)
+        self.on_step(step)
