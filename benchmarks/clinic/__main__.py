@@ -28,7 +28,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(CASES)}")
     parser.add_argument("--loops", nargs="+", choices=LOOPS)
-    parser.add_argument("--repeats", type=int, default=3, help="timed runs, sick and cured; 0 only diagnoses")
+    parser.add_argument("--repeats", type=int, default=5, help="timed runs, sick and cured; 0 only diagnoses")
     parser.add_argument("--time-all", action="store_true", help="time each cure under every loop, not one")
     parser.add_argument("--no-peer", action="store_true", help="don't run TraceML, even if it is installed")
     parser.add_argument("--keep", type=Path, help="a folder for each job's report, and for results.json")

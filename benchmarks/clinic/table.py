@@ -11,6 +11,7 @@ def _scores(results):
     lines = [result.line_found for result in sick if result.line_found is not None]
     priced = [result for result in sick if result.error is not None]
     errors = [result.error for result in priced]
+    noise = [result.trial_error for result in priced if result.trial_error is not None]
     inside = sum(result.predicted[0] <= result.measured <= result.predicted[2] for result in priced)
     return {
         "Right first advisory": f"{sum(result.is_right for result in sick)} of {len(sick)}",
@@ -21,6 +22,8 @@ def _scores(results):
         "Prediction error, worst": f"{max(errors):.0%}" if errors else "",
         "Predictions off by over 30%": f"{sum(error > 0.3 for error in errors)} of {len(errors)}",
         "Measured gain inside the range": f"{inside} of {len(priced)}",
+        "Error of trying the cure once, median": f"{statistics.median(noise):.0%}" if noise else "",
+        "Error of trying the cure once, worst": f"{max(noise):.0%}" if noise else "",
     }
 
 

@@ -29,6 +29,7 @@ class Result:
     line_found: bool | None = None
     predicted: list[float] | None = None  # low, expected, high
     measured: float | None = None
+    pairs_s: list[tuple[float, float]] | None = None  # a step of each sick run, and of the cured one after it
     peer: str | None = None
 
     @property
@@ -38,6 +39,14 @@ class Result:
     @property
     def error(self):
         return abs(self.predicted[1] / self.measured - 1) if self.predicted and self.measured else None
+
+    @property
+    def trial_error(self):
+        """The machine's noise: how well one timed pair foretells the medians of the others."""
+        if len(self.pairs_s or ()) < 2:
+            return None
+        sick_s, cured_s = (statistics.median(times_s) for times_s in zip(*self.pairs_s[1:], strict=True))
+        return abs(self.pairs_s[0][0] / self.pairs_s[0][1] * cured_s / sick_s - 1)
 
 
 def _in_fork(settings, log):
@@ -91,7 +100,7 @@ def examine(case, loop, repeats, keep=None):
         return result
     first = warnings[0]
     cure = {"change": first.change, "target": first.target} if first.change else {"cured": True}
-    pairs = [(_timed(case, loop), _timed(case, loop, **cure)) for _ in range(repeats)]
+    result.pairs_s = pairs = [(_timed(case, loop), _timed(case, loop, **cure)) for _ in range(repeats)]
     sick_s, cured_s = (statistics.median(times_s) for times_s in zip(*pairs, strict=True))
     result.predicted = [first.speedup.low, first.speedup.expected, first.speedup.high]
     result.measured = round(sick_s / cured_s, 3)

@@ -19,7 +19,7 @@ def test_tensorboard_reads_scalars_and_text(tmp_path):
     writer.flush()
     writer.add_scalars({"gpu_doctor/a": 2.5}, 20)
     writer.add_text("gpu_doctor/advisories", "# Größe", 20)
-    writer.close()
+    writer.flush()
     assert len(os.listdir(tmp_path)) == 1
     assert scalars(tmp_path) == {"gpu_doctor/a": [(10, 1.5), (20, 2.5)]}
     events = EventAccumulator(str(tmp_path)).Reload()

@@ -67,6 +67,20 @@ def test_folder_deleted_during_the_run():
     assert load_report("logs").steps == 12
 
 
+def test_folder_deleted_and_then_taken_by_another_run(capsys):
+    def take_over():
+        if not Path("logs/gpu_doctor/taken").exists():
+            shutil.rmtree("logs", ignore_errors=True)
+            RunFolder("logs", "other").write("taken", b"")
+
+    doctor = watch(log_dir="logs")
+    assert harmless(doctor, each_step=take_over) == []
+    ours = Path("logs/gpu_doctor", doctor.report.run_id).absolute()
+    assert {file.parent for file in Path("logs").absolute().rglob("[re]*.*")} == {ours}
+    assert list(ours.glob("events.*"))
+    assert str(ours / "report.html") in capsys.readouterr().err
+
+
 def test_remote_folder_gets_a_local_one():
     (complaint,) = harmless(watch(log_dir="s3://bucket/logs"))
     assert "s3://" in complaint

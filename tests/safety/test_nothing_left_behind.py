@@ -86,6 +86,18 @@ def test_no_thread_patch_hook_or_file_remains(train):
     assert _state() == before
 
 
+def test_reading_a_loader_without_training_starts_no_thread():
+    with watch():
+        assert len(list(small_jobs.parts()[2])) == 6
+        assert _state()["threads"] == []
+
+
+def test_a_long_pass_without_training_is_folded_as_it_goes():
+    with watch():
+        assert len(list(small_jobs.parts(batches=1000)[2])) == 1000
+        assert _state()["threads"] == ["gpu-doctor-collector"]
+
+
 def test_the_check_for_patches_sees_them():
     with watch():
         assert {"backward", "DataLoader.__iter__"} <= _our_functions_in_their_code()

@@ -8,21 +8,13 @@ from functools import cached_property
 from .._records.advice import StepTimes
 from .._records.measurements import Measurements
 from .._records.names import BETWEEN_STEP_PHASES, COMPUTE_PHASES, FETCH, PHASES
-from .._records.window import Window, add
+from .._records.window import Window
 from .feeds import Feed
 from .gpu_time import gpu_time
 from .lines import Line, step_lines
 
 # Workers' start-up and the system's own chores are not counted as anyone's, and add up to this.
 _UNACCOUNTED_CORES = 0.3
-
-
-def summed(windows: list[Window], pause: Callable[[], None]) -> Window:
-    result = None
-    for window in windows:
-        result = add(result, window)
-        pause()
-    return result or Window()
 
 
 def host_times_s(window: Window) -> dict[str, float]:
@@ -50,6 +42,7 @@ class Case:
         self.setup, self.machine = measured.setup, measured.machine
         self.windows, self.whole, self.steps = windows, whole, whole.steps
         self.pause = pause
+        self.modelled_s: float | None = None  # the what-if model's step without any cure
         self.gpu = gpu_time(whole)
         self.host_s = host_times_s(whole)
         self.step_s = self.gpu.step_s if self.gpu else self.host_s

@@ -11,9 +11,9 @@ from .._records.advice import Advisory, RuledOut
 from .._records.measurements import Measurements
 from .._records.report import Report, Stage
 from .._records.units import count, duration, listing
-from .._records.window import Window
+from .._records.window import Window, no_pause, total
 from . import curves, figures, stages, verdict, what_if
-from .case import Case, as_ms, host_times_s, step_times_s, summed
+from .case import Case, as_ms, host_times_s, step_times_s
 from .findings import Finding, Rule, as_advisory
 from .gpu_time import gpu_time
 from .rules import (
@@ -82,11 +82,11 @@ def _raise(part: str, error: BaseException) -> None:
 
 
 def diagnose(
-    measured: Measurements, pause: Callable[[], None] = lambda: None, on_error: OnError = _raise
+    measured: Measurements, pause: Callable[[], None] = no_pause, on_error: OnError = _raise
 ) -> Report:
     """`pause` is called often, so that the caller can make way for other threads."""
     windows = [window for window in measured.windows if window.steps and window.wall_s > 0]
-    whole = summed(windows, pause)
+    whole = total(windows, pause)
     report = _timings(measured, windows, whole, pause)
     crash = gpu_memory.out_of_memory(measured)
     if crash and crash.code not in measured.ignore:
@@ -103,7 +103,7 @@ def diagnose(
         return replace(report, headline=f"The doctor saw {seen}.")
     parts = stages.split(windows)
     latest = parts[-1][0]
-    case = Case(measured, latest, whole if len(parts) == 1 else summed(latest, pause), pause)
+    case = Case(measured, latest, whole if len(parts) == 1 else total(latest, pause), pause)
     report = _advise(case, report, _stage_findings(parts, pause), on_error)
     try:
         return replace(
@@ -169,7 +169,7 @@ def _notes(measured: Measurements, missing_ranks: list[int], without_utilization
 
 
 def _stage(windows: list[Window], change: str, pause: Callable[[], None]) -> Stage:
-    whole = summed(windows, pause)
+    whole = total(windows, pause)
     return Stage(whole.first_step, whole.steps, as_ms(step_times_s(whole)), change)
 
 

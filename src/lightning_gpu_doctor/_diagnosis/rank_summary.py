@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from .._records import names
 from .._records.measurements import RankSummary
-from .._records.names import COMMUNICATION, FETCH
+from .._records.names import BETWEEN_STEP_PHASES, COMMUNICATION, FETCH, PHASES
 from .._records.report import Report
-from .._records.window import total
+from .._records.window import no_pause, total
 from .lines import locations, step_lines
 
+OWN_PHASES = tuple(phase for phase in PHASES if phase not in (COMMUNICATION, *BETWEEN_STEP_PHASES))
 _DETAILED_RANKS = 8
 
 
-def summarize(report: Report) -> RankSummary | None:
+def own_time_s(summary: RankSummary) -> float:
+    """A step, without waiting for other ranks and without what comes only now and then."""
+    return sum(summary.step_ms[phase] for phase in OWN_PHASES) / 1e3
+
+
+def summarize(report: Report, pause: Callable[[], None] = no_pause) -> RankSummary | None:
     measured = report.measurements
     if report.step_ms is None:
         return None
-    whole = total(measured.windows)
+    whole = total(measured.windows, pause)
     work_ms = [1e3 * work_s for work_s, _ in measured.recent_exchanges_s] or [0.0]
     lines = [line for line in step_lines(whole, measured.sites) if line.phase not in (COMMUNICATION, FETCH)]
     busy_share = whole.mean(names.GPU_BUSY_SHARE)
@@ -45,10 +52,7 @@ def usual_place(ranks: int) -> int:
 
 def shortened(summaries: list[RankSummary]) -> list[RankSummary]:
     """Only the slowest ranks and the usual ones keep their lines and their advisory's text."""
-    order = sorted(
-        summaries,
-        key=lambda s: s.step_ms.total - s.step_ms.communication - s.step_ms.validation - s.step_ms.checkpoint,
-    )
+    order = sorted(summaries, key=own_time_s)
     usual = max(0, usual_place(len(order)) - 2)
     detailed = {summary.rank for summary in (*order[-_DETAILED_RANKS:], *order[usual : usual + 4])}
 

@@ -12,7 +12,7 @@ from .feeds import Feed
 from .pipeline import Pipeline
 
 # Processes that need every core lose some of them to switching, and to waiting for each other.
-_USABLE_SHARE_OF_CORES = 0.95
+_USABLE_SHARE_OF_CORES = 0.9
 # A core that has slept runs slower at first. The clinic measures 10 to 25%.
 _COLD_CORE_SLOWDOWN = 0.12
 # A cure leaves some of the cost behind, and what remains may run slower once nothing idles.
@@ -43,20 +43,28 @@ def together(cures: Iterable[Cure]) -> Cure:
 
 
 def speedup(case: Case, cure: Cure) -> Speedup:
-    return speedup_to(case, step_after_s(case, cure), cure.doubt)
+    return speedup_to(case, _step_after_s(case, cure), cure.doubt)
 
 
 def speedup_to(case: Case, after_s: float, doubt: float = 1.0) -> Speedup:
     after_s = max(after_s, 0.005 * case.total_s)
-    saved_s = max(0.0, case.total_s - after_s)
-    slow_s = after_s + min(saved_s, doubt * min(_LEFT_BEHIND_SHARE * saved_s, _MOST_SHORTFALL * after_s))
-    fast_s = after_s - min(0.5 * after_s, doubt * _MOST_WINDFALL * min(2 * saved_s, after_s))
+    cut_s = max(0.0, case.total_s - after_s)
+    slow_s = after_s + min(cut_s, doubt * min(_LEFT_BEHIND_SHARE * cut_s, _MOST_SHORTFALL * after_s))
+    fast_s = after_s - min(0.5 * after_s, doubt * _MOST_WINDFALL * min(2 * cut_s, after_s))
     return Speedup(*(round(case.total_s / seconds, 2) for seconds in (slow_s, after_s, fast_s)))
 
 
-def step_after_s(case: Case, cure: Cure) -> float:
+def gain(case: Case, cure: Cure) -> float:
+    return case.total_s / _step_after_s(case, cure)
+
+
+def saved_s(case: Case, cure: Cure) -> float:
+    return case.total_s - _step_after_s(case, cure)
+
+
+def _step_after_s(case: Case, cure: Cure) -> float:
     """The model is run with and without the cure, so what it can't explain stays in the step."""
-    modelled_s = _modelled_step_s(case, Cure())
+    modelled_s = case.modelled_s = case.modelled_s or _modelled_step_s(case, Cure())
     cured_s = _modelled_step_s(case, cure)
     if modelled_s > case.total_s:
         return max(cured_s * case.total_s / modelled_s, min(case.total_s, _unhindered_s(case, cure)))
@@ -67,17 +75,17 @@ def step_after_s(case: Case, cure: Cure) -> float:
     )
 
 
-def _saved_s(case: Case, cure: Cure) -> dict[str, float]:
-    saved_s = {phase: min(seconds, case.step_s[phase]) for phase, seconds in cure.step_s.items()}
+def _cuts_by_phase_s(case: Case, cure: Cure) -> dict[str, float]:
+    cuts_s = {phase: min(seconds, case.step_s[phase]) for phase, seconds in cure.step_s.items()}
     idle_s = case.step_s if case.gpu is None else case.gpu.idle_s
     # A host that gets through one part of the computation sooner is ahead in the next.
-    shared_s = sum(idle_s[phase] - (0.0 if case.gpu else saved_s.get(phase, 0.0)) for phase in COMPUTE_PHASES)
+    shared_s = sum(idle_s[phase] - (0.0 if case.gpu else cuts_s.get(phase, 0.0)) for phase in COMPUTE_PHASES)
     for phase, seconds in cure.host_s.items():
         room_s = shared_s if case.gpu and phase in COMPUTE_PHASES else idle_s[phase]
         seconds = max(0.0, min(seconds, room_s))
         shared_s -= seconds if phase in COMPUTE_PHASES else 0.0
-        saved_s[phase] = saved_s.get(phase, 0.0) + seconds
-    return saved_s
+        cuts_s[phase] = cuts_s.get(phase, 0.0) + seconds
+    return cuts_s
 
 
 def _rarer(case: Case, cure: Cure) -> float:
@@ -91,12 +99,12 @@ def _modelled_feeds(case: Case) -> list[Feed]:
 
 def _own_s(case: Case, cure: Cure) -> tuple[float, float]:
     """What training itself takes, without the waits for loaders: in steps, and between them."""
-    saved_s, feeds = _saved_s(case, cure), _modelled_feeds(case)
+    cuts_s, feeds = _cuts_by_phase_s(case, cure), _modelled_feeds(case)
     between_s = case.between_s - sum(feed.wait_s for feed in feeds if not feed.trains)
     own_s = case.total_s - case.between_s - sum(feed.wait_s for feed in feeds if feed.trains)
     waits_s = case.between_s - between_s  # rarer validation saves these too, but not here
-    between_s -= sum(saved_s.pop(phase, 0.0) for phase in BETWEEN_STEP_PHASES) - _rarer(case, cure) * waits_s
-    return max(0.02 * own_s, own_s - sum(saved_s.values())), max(0.0, between_s)
+    between_s -= sum(cuts_s.pop(phase, 0.0) for phase in BETWEEN_STEP_PHASES) - _rarer(case, cure) * waits_s
+    return max(0.02 * own_s, own_s - sum(cuts_s.values())), max(0.0, between_s)
 
 
 def _unhindered_s(case: Case, cure: Cure) -> float:

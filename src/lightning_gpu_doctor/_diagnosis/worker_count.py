@@ -53,7 +53,7 @@ def gains(
     for count in sorted({*(count for count in _COUNTS if count <= most), feed.workers}):
         pipeline = feed.with_workers(count, persistent)
         pipeline = replace(pipeline, loads_s=pipeline.scaled(headroom, headroom))
-        found[count] = case.total_s / what_if.step_after_s(case, Cure(pipelines={feed.name: pipeline}))
+        found[count] = what_if.gain(case, Cure(pipelines={feed.name: pipeline}))
         values = list(found.values())
         if count > max(3, feed.workers) and max(values[-2:]) < 1.005 * max(values[:-2]):
             break
@@ -73,4 +73,4 @@ def _best(case: Case, feed: Feed, most: int, persistent: bool) -> Choice:
     found = gains(case, feed, most, _HEADROOM, persistent)
     workers = min(count for count, gain in found.items() if gain * _NEAR_BEST >= max(found.values()))
     cure = Cure(pipelines={feed.name: feed.with_workers(workers, persistent)})
-    return Choice(workers, persistent, cure, case.total_s / what_if.step_after_s(case, cure))
+    return Choice(workers, persistent, cure, what_if.gain(case, cure))

@@ -49,6 +49,7 @@ class _Fit:
         hooks = TorchHooks(started, Loop(monitor), optimizers=self.is_manual)
         ProfilerTap(trainer, monitor.timeline, GPUDoctor).install(monitor.patches)
         hooks.time_as(CHECKPOINT, type(trainer), "save_checkpoint")
+        hooks.time_as(CHECKPOINT, type(trainer.strategy), "remove_checkpoint")  # the one that it replaces
         for logger in trainer.loggers:
             for name in ("log_metrics", "save"):
                 hooks.time_as(OTHER, type(logger), name, type(logger).__name__)

@@ -33,8 +33,8 @@ _MOST_BACKLOG_STEPS = 2000
 class Collector:
     """Create it on the training thread."""
 
-    def __init__(self, timeline: Timeline, inbox: deque[Step], guard: Guard, cost: OwnCost) -> None:
-        self._inbox = inbox
+    def __init__(self, timeline: Timeline, guard: Guard, cost: OwnCost) -> None:
+        self.inbox: deque[Step] = deque()
         self.new_windows: deque[Window] = deque(maxlen=512)  # for the curves
         self.lock = threading.Lock()  # held while the recorder, the sites or the book change
         self.sites = SiteTable()
@@ -43,6 +43,7 @@ class Collector:
         self.sampler = guard.run(_SAMPLER, stacks.StackSampler)
         self.runqueue = RunQueue()
         self.host = guard.run("reading the machine", HostProbe, self.runqueue)
+        self.looks_closely = False  # while a finding rests on samples
         self._timeline, self._guard, self._cost = timeline, guard, cost
         self._training_since_s: float | None = None
         self._due_s = dict.fromkeys(_CHORE_GAPS, 0.0)
@@ -56,7 +57,8 @@ class Collector:
         return 0.0 if self._training_since_s is None else time.perf_counter() - self._training_since_s
 
     def start(self) -> None:
-        self._thread.start()
+        if self._thread.ident is None and not self._stop.is_set():
+            self._thread.start()
 
     def stop(self) -> None:
         """Stop sampling. Call it before the last step is cut, so that its notes are not lost."""
@@ -70,7 +72,7 @@ class Collector:
         self._guard.run("closing the scheduler's file", self.runqueue.close)
 
     def fold(self, pace: Pacer | None = None) -> None:
-        inbox = self._inbox
+        inbox = self.inbox
         while inbox:
             with self.lock:
                 for _ in range(min(16, len(inbox))):
@@ -87,7 +89,8 @@ class Collector:
                 continue
             age_s = self.age_s()
             too_quick = self._timeline.steps * _QUICKEST_TO_BLAME_S > age_s > 0.2
-            gap_s = stacks.interval_s(math.inf if too_quick else age_s) * self._cost.thinning
+            gap_s = stacks.interval_s(math.inf) if too_quick else stacks.interval_s(age_s, self.looks_closely)
+            gap_s *= self._cost.thinning
             sample = self._guard.run(_SAMPLER, self.sampler.sample, gap_s, self._timeline, "mark", self._idle)
             if sample and not self._stop.is_set():
                 self._timeline.note(Sampled(sample, self.sites))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from .._probes import cuda
@@ -28,13 +29,15 @@ _STEPS_A_BURST = 64
 
 
 class DeviceWatch:
-    def __init__(self, timeline: Timeline, guard: Guard, cost: OwnCost, nvtx: bool) -> None:
+    def __init__(
+        self, timeline: Timeline, record: Callable[[Step], None], guard: Guard, cost: OwnCost, nvtx: bool
+    ) -> None:
         self.kind = "cpu"
         self.on_cuda = False  # only then are the calls in each step wanted
         self.memory: GpuMemoryProbe | None = None
         self.unused_cards: list[str] = []
         self._timeline, self._guard, self._cost = timeline, guard, cost
-        self._record = timeline.on_step
+        self._record = record
         self._wants_nvtx = nvtx
         self._range_id: int | None = None
         self._cards: list[tuple[int, Card, str | None]] = []

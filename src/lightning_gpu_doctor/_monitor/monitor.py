@@ -7,7 +7,6 @@ import functools
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -57,10 +56,11 @@ class Monitor:
         self.guard = Guard(self._outbox.warn)
         self.patches = Patches()
         self.facts = Facts(framework)
-        finished_steps: deque[Step] = deque()
-        self.timeline = Timeline(finished_steps.append)
-        self.devices = DeviceWatch(self.timeline, self.guard, self._cost, options.nvtx)
-        self.collector = Collector(self.timeline, finished_steps, self.guard, self._cost)
+        self.timeline = Timeline(self._on_first_step)
+        self.collector = Collector(self.timeline, self.guard, self._cost)
+        self.devices = DeviceWatch(
+            self.timeline, self.collector.inbox.append, self.guard, self._cost, options.nvtx
+        )
         self._publisher = Publisher(self._measure, self.collector, self.guard, self._outbox, self._cost)
         self.note_batch = functools.partial(
             self.guard.run, "reading the batch's shapes", self.facts.note_batch
@@ -82,7 +82,6 @@ class Monitor:
         )
         self.guard.run("the DataLoader probe", loaders.install, self.patches, loop)
         self.guard.run("watching garbage collection", CollectionProbe, self.timeline, self.patches)
-        self.collector.start()
 
     @property
     def report(self) -> Report:
@@ -191,6 +190,12 @@ class Monitor:
         with contextlib.suppress(Exception):
             self.patches.undo()
 
+    def _on_first_step(self, step: Step) -> None:
+        """A script that only reads a few batches, and never trains, gets no thread."""
+        self.timeline.on_step = self.collector.inbox.append
+        self.timeline.on_step(step)
+        self.guard.run("sampling", self.collector.start)
+
     def _read_optimizer(self, optimizer: Any) -> None:
         self.facts.note_optimizer(optimizer)
         parameters = optimizer.param_groups[0]["params"]
@@ -209,6 +214,7 @@ class Monitor:
         if self.begun:
             return
         self.begun = True
+        self.guard.run("sampling", self.collector.start)
         self._take_position()
         if self.world_size > 1:
             self.guard.run("the exchange between ranks", self._join_ranks)

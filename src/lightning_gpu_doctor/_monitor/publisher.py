@@ -15,6 +15,7 @@ from .._outputs import terminal
 from .._probes.guard import Guard, cause_of
 from .._records.measurements import Measurements
 from .._records.report import Report
+from .._records.window import no_pause
 from .collector import Collector
 from .console import Outbox
 from .own_cost import OwnCost, Pacer
@@ -29,10 +30,6 @@ _CURVES_EVERY_S = (5.0, 15.0)  # at first, and at most
 _RANK_ZERO_DELAY_S = 1.0
 _EARLIEST_WARNING_S = 15.0
 _LAST_WRITE_TIMEOUT_S = 10.0
-
-
-def _no_pause() -> None:
-    pass
 
 
 class Publisher:
@@ -74,13 +71,13 @@ class Publisher:
         self._thread.start()
         self._opened.wait(0.5)  # a slow folder only delays the announcement
 
-    def report(self, pause: Callable[[], None] = _no_pause, exchange: bool = False) -> Report:
+    def report(self, pause: Callable[[], None] = no_pause, exchange: bool = False) -> Report:
         measurements = self._measure()
         report = diagnose(measurements, pause, self._guard.fail)
         ranks = self.ranks
         if ranks is None:
             return report
-        own = rank_summary.summarize(report)
+        own = rank_summary.summarize(report, pause)
         if exchange:
             ranks.exchange(own, measurements.finished)
         if measurements.rank or own is None:
@@ -96,7 +93,7 @@ class Publisher:
         """Diagnose the whole run on the calling thread, and wait a while for it to be written."""
         self._ending = True
         try:
-            self._final = self._guard.run("the last diagnosis", self.report, _no_pause, True)
+            self._final = self._guard.run("the last diagnosis", self.report, no_pause, True)
         finally:
             self._stop.set()
         if self._thread is not None:
@@ -125,6 +122,7 @@ class Publisher:
             if age_s >= due_s + delay_s and not self._ending:
                 pace = Pacer()
                 report = self.report(pace, exchange=True)
+                self._collector.looks_closely = any(advisory.locations for advisory in report.advisories)
                 if age_s >= _FIRST_REPORTS_S[2]:
                     self._raise_warnings(report, confirmed_only=True)
                 self._write(report, pace)
@@ -138,9 +136,7 @@ class Publisher:
             self._cost.note_this_thread()
 
     def _write_final(self) -> None:
-        self._write(self._final, _no_pause)
-        if self._writer:
-            self._writer.flush(final=True)
+        self._write(self._final, no_pause)
 
     def _write(self, report: Report | None, pause: Callable[[], None]) -> None:
         windows, writer = self._collector.new_windows, self._writer

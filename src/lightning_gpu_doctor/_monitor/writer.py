@@ -13,6 +13,7 @@ from .._outputs.folder import RunFolder
 from .._probes.guard import Guard, cause_of
 from .._records.report import Report
 
+_EVENTS = "writing TensorBoard events"
 _PAGES_EVERY_S = 300.0
 _TEXT_EVERY_S = 1800.0
 
@@ -21,10 +22,13 @@ class Writer:
     def __init__(self, log_dir: str | None, run_id: str, guard: Guard) -> None:
         self._guard = guard
         self._folder = self._claim(log_dir or ".", run_id)
-        self.path: Path = self._folder.path.absolute()
-        self._events = guard.run("writing TensorBoard events", EventWriter, self.path)
+        self._events = guard.run(_EVENTS, EventWriter, self.path)
         self._findings: object = None
         self._pages_due_s = self._text_due_s = 0.0
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
 
     def _claim(self, log_dir: str, run_id: str) -> RunFolder:
         if "://" in log_dir:
@@ -47,7 +51,7 @@ class Writer:
 
     def add_scalars(self, values: dict[str, float], step: int) -> None:
         if self._events:
-            self._try("writing TensorBoard events", self._events.add_scalars, values, step)
+            self._try(_EVENTS, self._events.add_scalars, values, step)
 
     def add_report(self, report: Report, step: int, pause: Callable[[], None]) -> None:
         self._write("report.json", report_file.encode, report)
@@ -62,13 +66,13 @@ class Writer:
         if self._events and (news or now_s >= self._text_due_s):
             self._text_due_s = now_s + _TEXT_EVERY_S
             if text := self._guard.run("rendering the advisories", markdown.advisories_text, report):
-                self._try(
-                    "writing TensorBoard events", self._events.add_text, "gpu_doctor/advisories", text, step
-                )
+                self._try(_EVENTS, self._events.add_text, "gpu_doctor/advisories", text, step)
 
-    def flush(self, final: bool = False) -> None:
+    def flush(self) -> None:
         if self._events:
-            self._try("writing TensorBoard events", self._events.close if final else self._events.flush)
+            # Another run may have taken a folder that was deleted.
+            self._try(_EVENTS, self._events.move_to, self.path)
+            self._try(_EVENTS, self._events.flush)
 
     def _write(self, name: str, render: Callable[[Report], str | bytes], report: Report) -> None:
         content = self._guard.run(f"rendering {name}", render, report)

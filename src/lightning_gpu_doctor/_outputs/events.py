@@ -64,6 +64,10 @@ class EventWriter:
         value.tensor.string_val.append(markdown.encode("utf-8", "replace"))
         self._pending.append(_record(step=step, summary=summary))
 
+    def move_to(self, folder: Path) -> None:
+        if folder != self._folder:
+            self._folder, self._file = folder, None
+
     def flush(self) -> None:
         records, self._pending = self._pending, []
         if not records:
@@ -76,9 +80,6 @@ class EventWriter:
         with open(path, "ab", buffering=0) as file:
             write_all(file.fileno(), b"".join(records))
         self._file = path
-
-    def close(self) -> None:
-        self.flush()
 
     def _next_file(self) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -30,6 +30,7 @@ def full(report: Report, width: int = 100) -> str:
     warnings, smaller = wording.by_weight(report)
     blocks = [_opening(report, width), _times(report, width)]
     blocks += [_advisory(a, report, f"{n}. ", width) for n, a in enumerate(warnings, 1)]
+    blocks.append(_all_clear(report, warnings))
     if smaller:
         blocks.append([", ".join(filter(None, ["Smaller findings", wording.info_gain(report)]))])
         blocks += [_advisory(advisory, report, " - ", width) for advisory in smaller]
@@ -96,8 +97,7 @@ def _summary_blocks(
     rest = []
     if others := warnings[detailed:]:
         rest += wrapped(f"{count(len(others), 'more warning')}: {_titles(others)}", width, "", "  ", 2)
-    if not warnings and report.verdict != "inconclusive":
-        rest.append("No warnings.")
+    rest += _all_clear(report, warnings)
     if smaller:
         title = ", ".join(filter(None, [count(len(smaller), "smaller finding"), wording.info_gain(report)]))
         if warnings:
@@ -111,6 +111,10 @@ def _summary_blocks(
     if notes := wording.notes(report):
         rest += wrapped(f"Note: {' '.join(notes)}", width, "", "  ", most + 1 if report.steps else 8)
     return [*blocks, rest + where]
+
+
+def _all_clear(report: Report, warnings: list[Advisory]) -> list[str]:
+    return [] if warnings or report.verdict == "inconclusive" else ["No warnings."]
 
 
 def _ruled_out(report: Report, width: int, with_evidence: int) -> list[str]:

@@ -34,6 +34,9 @@ except ImportError:  # only Linux counts them for each thread
 # early enough that the wait for the GIL under the normal interval is over by then.
 _SHORT_SWITCH_S = 0.0002
 _LEAD_S = 0.006
+_DENSE_GAP_S = 0.012
+_DENSE_UNTIL_S = 2.5
+_CLOSER_BY = 6
 _STAT_BYTES = 128
 _BRIEF_S = 0.00006
 _MOST_LOOKS = 6
@@ -57,9 +60,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restore_switch_interval)
 
 
-def interval_s(run_age_s: float) -> float:
+def interval_s(run_age_s: float, closely: bool = False) -> float:
     """Sample often at first, so that short jobs get their lines, and then ever more rarely."""
-    return 0.012 if run_age_s < 2.5 else min(1.0, run_age_s / 60)
+    rare_s = min(1.0, run_age_s / 60) / (_CLOSER_BY if closely else 1)
+    return _DENSE_GAP_S if run_age_s < _DENSE_UNTIL_S else max(_DENSE_GAP_S, rare_s)
 
 
 class Sample(NamedTuple):
@@ -92,7 +96,7 @@ class StackSampler:
         """Sleep for a random gap, then sample. `source.attribute` is read at the same instant."""
         global _normal_switch_s
         started_s = time.perf_counter()
-        gap_s = mean_gap_s * self._random.uniform(0.1, 1.9)
+        gap_s = mean_gap_s * self._random.uniform(0.5, 1.5)
         held_up = gap_s > _LEAD_S and self._is_held_up(idle, gap_s - _LEAD_S)
         _normal_switch_s = sys.getswitchinterval()
         sys.setswitchinterval(min(_normal_switch_s, _SHORT_SWITCH_S))

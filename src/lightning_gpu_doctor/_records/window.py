@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -162,8 +162,13 @@ def _add_field(name: str, earlier: Any, later: Any) -> Any:
     return earlier + later if isinstance(earlier, (int, float)) else add(earlier, later)
 
 
-def total(windows: Iterable[Window]) -> Window:
+def no_pause() -> None:
+    """For callers that have no other thread to make way for."""
+
+
+def total(windows: Iterable[Window], pause: Callable[[], None] = no_pause) -> Window:
     result = None
     for window in windows:
         result = add(result, window)
+        pause()
     return result or Window()

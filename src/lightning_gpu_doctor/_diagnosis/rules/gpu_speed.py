@@ -10,9 +10,9 @@ from ..._records.advice import Change, RuledOut
 from ..._records.measurements import Card
 from ..._records.names import COMPUTE_PHASES, OPTIMIZER
 from ..._records.units import listing, size
-from ..._records.window import Window
+from ..._records.window import Window, total
 from .. import wording
-from ..case import Case, summed
+from ..case import Case
 from ..findings import Finding
 from ..what_if import Cure
 
@@ -114,7 +114,7 @@ def throttled(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
     if not windows or not case.measured.cards:
         return
     gpu, card, part = case.gpu, case.measured.cards[0], max(1, len(windows) // 3)
-    early, late = summed(windows[:part], case.pause), summed(windows[-part:], case.pause)
+    early, late = total(windows[:part], case.pause), total(windows[-part:], case.pause)
     # A card takes a while to heat up, so the last third of the run can be enough.
     seen = case.whole if max(_slowdowns(case.whole, card)) >= _SUSTAINED_SHARE else late
     heat, power = _slowdowns(seen, card)

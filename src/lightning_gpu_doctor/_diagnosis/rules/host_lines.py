@@ -32,7 +32,7 @@ _MOST_BACKWARD_OVER_FORWARD = 2.5
 GPU_HOST_BOUND_SHARE = 0.2
 
 
-def step_lines(case: Case, found: list[Finding]) -> list[Line]:
+def unclaimed_lines(case: Case, found: list[Finding]) -> list[Line]:
     """The lines in a step that no rule has accounted for."""
     claimed = claimed_sites(found)
     return [line for line in case.lines if line.group in HOST_PHASES and line.key not in claimed]
@@ -124,7 +124,9 @@ def _is_small_operations(case: Case, loop: list[Line]) -> bool:
 
 
 def tiny_ops(case: Case, found: list[Finding]) -> Iterator[Finding]:
-    lines = [line for line in step_lines(case, found) if line.group in (FORWARD, OTHER) and line.site.loop]
+    lines = [
+        line for line in unclaimed_lines(case, found) if line.group in (FORWARD, OTHER) and line.site.loop
+    ]
     lines = [line for line in lines if not (line.place and "gc.collect" in line.place.source)]
     loops = _grouped(lines, lambda line: line.site.loop and (line.site.loop.file, line.site.loop.function))
     guilty = [line for loop in loops if _is_small_operations(case, loop) for line in loop]
@@ -182,10 +184,10 @@ def _sure(lines: list[Line], share: Callable[[Line], float], least: float) -> li
     return sure
 
 
-def wasteful_lines(case: Case, found: list[Finding]) -> dict[str, list[Line]]:
+def _wasteful_lines(case: Case, found: list[Finding]) -> dict[str, list[Line]]:
     lines = [
         line
-        for line in step_lines(case, found)
+        for line in unclaimed_lines(case, found)
         if line.place and line.site.call in (None, "lock") and not _DRIVES_TORCH.search(line.place.source)
         if line.site.user
         or not line.place.file.startswith(("lightning", "pytorch_l", "accelerate", "transformers/trainer"))
@@ -211,7 +213,7 @@ _FIXES = {
 
 
 def host_bound(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
-    kinds = wasteful_lines(case, found)
+    kinds = _wasteful_lines(case, found)
     guilty = [line for lines in kinds.values() for line in lines]
     gpu, claimed_s = case.gpu, sum(sum(f.cure.host_s.values()) for f in found if f.cure)
     claimed_s += sum(sum(f.cure.step_s.values()) for f in found if f.cure and f.area == "host")
@@ -268,7 +270,7 @@ def _launch_bound(case: Case, found: list[Finding], idle_s: float | None) -> Fin
             f" One CPU core launches about {float(format(nodes, '.2g')):,.0f} operations a step, and their "
             "backward."
         )
-    lines = [line for line in step_lines(case, found) if line.group not in (BACKWARD, TRANSFER)]
+    lines = [line for line in unclaimed_lines(case, found) if line.group not in (BACKWARD, TRANSFER)]
     return Finding(
         "host-bound",
         "host",

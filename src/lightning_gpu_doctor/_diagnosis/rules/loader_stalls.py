@@ -126,7 +126,7 @@ def slow_samples(case: Case, found: list[Finding]) -> Iterator[Finding]:
             pipeline, loads_s=tuple(usual if sum(load) > limit_s else load for load in pipeline.loads_s)
         )
         cure = Cure(pipelines={feed.name: even})
-        saved_s = case.total_s - what_if.step_after_s(case, cure)
+        saved_s = what_if.saved_s(case, cure)
         if saved_s < 0.4 * feed.wait_s:
             continue
         index = feed.loader.slowest_sample
@@ -157,7 +157,7 @@ def _with_deeper_queue(case: Case, feed: Feed, finding: Finding, saved_s: float)
         ):
             continue
         cure = Cure(pipelines={feed.name: replace(feed.pipeline, prefetch=prefetch)}, doubt=1.5)
-        if case.total_s - what_if.step_after_s(case, cure) >= 0.85 * saved_s:
+        if what_if.saved_s(case, cure) >= 0.85 * saved_s:
             setting = (
                 f"{wording.loader_setting(case, prefetch_factor=prefetch)} {wording.loader_place(case, feed)}"
             )

@@ -14,7 +14,7 @@ from ..case import Case
 from ..findings import Finding, claimed_sites
 from ..lines import Line, by_phase, locations, seconds_of
 from ..what_if import Cure
-from .host_lines import step_lines
+from .host_lines import unclaimed_lines
 
 _LOGGING_LIBRARY = re.compile(r"(tqdm|tensorboardX?|wandb|mlflow|comet_ml|neptune|clearml|rich)/")
 _LOGGING_CALL = re.compile(
@@ -45,7 +45,7 @@ def slow_callbacks(case: Case, found: list[Finding]) -> Iterator[Finding]:
 
 def slow_logging_calls(case: Case, found: list[Finding]) -> Iterator[Finding]:
     calls: dict[str, list[Line]] = {}
-    for line in step_lines(case, found):
+    for line in unclaimed_lines(case, found):
         if logging_name := _logging_name(line):
             calls.setdefault(logging_name, []).append(line)
     for name, lines in calls.items():
@@ -110,7 +110,7 @@ def validation_overhead(case: Case, found: list[Finding]) -> Iterator[Finding]:
     if times < 2 or cost_s < 2 * _CHEAP_SHARE * case.total_s:
         return
     cures = [f.cure for f in found if f.cure and f.target and f.target.startswith(VALIDATION)]
-    if case.total_s - what_if.step_after_s(case, what_if.together(cures)) >= 0.4 * cost_s:
+    if what_if.saved_s(case, what_if.together(cures)) >= 0.4 * cost_s:
         return  # its loader is the cause
     factor, every = _rarer_by(case, VALIDATION), case.steps / times
     setting, change = _validation_setting(case, factor * every)

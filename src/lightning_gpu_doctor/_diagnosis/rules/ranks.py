@@ -10,12 +10,12 @@ from msgspec.structs import replace as replace_record
 
 from ..._records.advice import Location, RuledOut
 from ..._records.measurements import RankSummary
-from ..._records.names import BETWEEN_STEP_PHASES, COMMUNICATION, FETCH, OTHER, PHASES
+from ..._records.names import COMMUNICATION, FETCH, OTHER
 from ..._records.units import duration, listing
 from .. import what_if, wording
 from ..case import Case
 from ..findings import Area, Finding, has
-from ..rank_summary import usual_place
+from ..rank_summary import OWN_PHASES, own_time_s, usual_place
 from ..what_if import Cure
 from .loader_stalls import waited_for
 
@@ -24,11 +24,6 @@ _LEAST_GAP_SHARE = 0.1
 _WARNING_GAP_SHARE = 0.17
 _LEAST_MOVING_SHARE = 0.2
 _COMMUNICATION_WARNING_SHARE = 0.25
-_OWN_PHASES = tuple(phase for phase in PHASES if phase not in (COMMUNICATION, *BETWEEN_STEP_PHASES))
-
-
-def _own_s(summary: RankSummary) -> float:
-    return sum(summary.step_ms[phase] for phase in _OWN_PHASES) / 1e3
 
 
 def _exchange_s(case: Case) -> float:
@@ -50,7 +45,7 @@ def _extra_lines(slow: RankSummary, usual: RankSummary) -> list[Location]:
 
 def _cause(slow: RankSummary, usual: RankSummary, gap_s: float) -> tuple[Area, str, str, list[Location]]:
     """Its area, why, the fix, and the lines."""
-    extra_s = {phase: (slow.step_ms[phase] - usual.step_ms[phase]) / 1e3 for phase in _OWN_PHASES}
+    extra_s = {phase: (slow.step_ms[phase] - usual.step_ms[phase]) / 1e3 for phase in OWN_PHASES}
     phase, advisory = max(extra_s, key=lambda name: extra_s[name]), slow.advisory
     of_gap = slow.step_ms.total / 1e3 / gap_s
     lines = [replace_record(p, share=round(min(1.0, p.share * of_gap), 3)) for p in _extra_lines(slow, usual)]
@@ -91,13 +86,13 @@ def _has_same_cause(slow: RankSummary, usual: RankSummary, lines: list[Location]
 
 
 def straggler(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
-    ranks = sorted((summary for summary in case.measured.ranks if summary.steps >= 4), key=_own_s)
+    ranks = sorted((summary for summary in case.measured.ranks if summary.steps >= 4), key=own_time_s)
     if len(ranks) < 2:
         return
     slow, usual = ranks[-1], ranks[usual_place(len(ranks))]
     # The gap costs time only if the others really wait for it.
     gap_s = min(
-        _own_s(slow) - _own_s(usual), (usual.step_ms.communication - slow.step_ms.communication) / 1e3
+        own_time_s(slow) - own_time_s(usual), (usual.step_ms.communication - slow.step_ms.communication) / 1e3
     )
     skew_s = statistics.fmean(summary.step_ms.communication for summary in ranks) / 1e3 - _exchange_s(case)
     uneven = statistics.median(s.work_spread_ms / max(s.work_ms, 1e-9) for s in ranks) >= 0.25
@@ -107,7 +102,7 @@ def straggler(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
     if moving:
         yield _moving(case, found, ranks, skew_s)
     elif gap_s >= _LEAST_GAP_SHARE * case.total_s:
-        late = sorted(s.rank for s in ranks if _own_s(s) - _own_s(usual) >= 0.7 * gap_s)
+        late = sorted(s.rank for s in ranks if own_time_s(s) - own_time_s(usual) >= 0.7 * gap_s)
         area, why, fix, lines = _cause(slow, usual, gap_s)
         own = slow.advisory
         ours = slow.rank == case.measured.rank and _has_same_cause(slow, usual, lines)
@@ -117,8 +112,8 @@ def straggler(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
             f"Rank {slow.rank} holds up the others"
             if len(late) == 1
             else f"Ranks {listing(late, 4)} hold up the others",
-            f"Rank {slow.rank} needs {duration(_own_s(slow))} a step where rank {usual.rank} needs "
-            f"{duration(_own_s(usual))}, because {why}. The others only wait for it.",
+            f"Rank {slow.rank} needs {duration(own_time_s(slow))} a step where rank {usual.rank} needs "
+            f"{duration(own_time_s(usual))}, because {why}. The others only wait for it.",
             fix,
             change=own.change if own and area == "input" else {},
             target=own.target if own and area == "input" else None,
@@ -129,7 +124,7 @@ def straggler(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOut]:
             replaces=frozenset({own.code} if own and ours else ()),
         )
     else:
-        times = f"{duration(_own_s(ranks[0]))} to {duration(_own_s(slow))}"
+        times = f"{duration(own_time_s(ranks[0]))} to {duration(own_time_s(slow))}"
         yield RuledOut("straggler", f"the {len(ranks):,} ranks need {times} a step for their own work")
 
 
@@ -148,7 +143,7 @@ def _moving(case: Case, found: list[Finding], ranks: list[RankSummary], skew_s: 
             frozenset({cause.code}),
         )
         area = cause.area or "compute"
-        skew_s += case.total_s - what_if.step_after_s(case, cause.cure)
+        skew_s += what_if.saved_s(case, cause.cure)
     elif shapes and shapes.new_steps >= 2:
         why, fix = (
             "batches differ in size",

@@ -8,8 +8,9 @@ from dataclasses import replace
 from ..._records.advice import Change, RuledOut
 from ..._records.names import BACKWARD, COMPUTE_PHASES, FORWARD, OTHER
 from ..._records.units import count, duration
+from ..._records.window import total
 from .. import wording
-from ..case import Case, summed
+from ..case import Case
 from ..findings import Finding, claimed_sites, has
 from ..gpu_time import HOST_PHASES
 from ..lines import Line, by_phase, locations, seconds_of, step_lines
@@ -142,7 +143,7 @@ def recompilation(case: Case, found: list[Finding]) -> Iterator[Finding]:
 def _lines_of_new_shapes(case: Case, cost_s: float) -> list[Line]:
     """Those that cost far less where no shape is new. Without such a stretch, the one nearest the cost."""
     lines = [line for line in case.lines if line.group == FORWARD]
-    calm = summed([w for w in case.windows if not (w.shapes and w.shapes.new_steps)], case.pause)
+    calm = total([w for w in case.windows if not (w.shapes and w.shapes.new_steps)], case.pause)
     if calm.steps < _LEAST_PAIRS:
         return sorted(lines, key=lambda line: abs(line.seconds - cost_s))[:1]
     calm_s = {

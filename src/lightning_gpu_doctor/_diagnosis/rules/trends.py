@@ -11,8 +11,8 @@ from ..._records import names
 from ..._records.advice import RuledOut
 from ..._records.names import BETWEEN_STEP_PHASES, COMMUNICATION, FETCH, PHASES, TRAIN
 from ..._records.units import duration, size
-from ..._records.window import Window
-from ..case import Case, step_times_s, summed
+from ..._records.window import Window, total
+from ..case import Case, step_times_s
 from ..findings import Finding
 from ..lines import Line, locations, step_lines
 from ..what_if import Cure
@@ -103,11 +103,11 @@ def slowing_down(case: Case, found: list[Finding]) -> Iterator[Finding | RuledOu
     level_s = first_s + 0.2 * (last_s - first_s)
     calm = [i for i in range(len(windows)) if statistics.median(times_s[max(0, i - 1) : i + 2]) < level_s]
     since = windows[min(max(calm, default=0) + 1, len(windows) - 1)].first_step
-    early, late = summed(windows[:part], case.pause), summed(windows[-part:], case.pause)
+    early, late = total(windows[:part], case.pause), total(windows[-part:], case.pause)
     moved, lines = _moved(early, late), _grown_lines(case, early, late)
     lines = [line for line in lines if line.phase == phase or line.seconds > 0.2 * (last_s - first_s)]
     lost_s = {
-        name: _mean_s(case, phases_s, name) - statistics.median(times[name] for times in phases_s[:3])
+        name: _mean_s(case, phases_s, name) - min(times[name] for times in phases_s[:3])
         for name, rise_s in rises_s.items()
         if rise_s >= 0.2 * rises_s[phase]
     }

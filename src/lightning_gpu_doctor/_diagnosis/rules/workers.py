@@ -29,10 +29,6 @@ def _locations(case: Case, feed: Feed) -> list[Location]:
     return locations(_lines(case, feed), 1.0, least_share=0.05)
 
 
-def _gain(case: Case, cure: Cure) -> float:
-    return case.total_s / what_if.step_after_s(case, cure)
-
-
 def supply(case: Case, found: list[Finding]) -> Iterator[Finding]:
     """One finding a loader at most: the causes below exclude each other."""
     for feed in waited_for(case):
@@ -63,7 +59,7 @@ def _idle_workers(case: Case, feed: Feed, most: int) -> Finding | None:
     else:
         return None
     cure = Cure(pipelines={feed.name: feed.with_workers(workers)})
-    if _gain(case, cure) < WARNING_GAIN:
+    if what_if.gain(case, cure) < WARNING_GAIN:
         return None
     fix = f"Split the data into at least {workers} shards of like size. More workers alone won't help."
     return Finding("idle-workers", None, title, f"{wording.waiting(case, feed)} {evidence}", fix, cure)
@@ -103,7 +99,7 @@ def _too_few_workers(case: Case, feed: Feed, most: int, limit: str) -> Finding |
     loader = feed.loader
     choice = worker_count.best(case, feed, min(most, loader.shards or most))
     without = Cure(pipelines={feed.name: feed.with_workers(feed.workers, choice.persistent)})
-    gain_by_workers = choice.gain / _gain(case, without)
+    gain_by_workers = choice.gain / what_if.gain(case, without)
     cheap = choice.gain >= 1.03 and feed.wait_s < _LEAST_WAIT_SHARE * case.total_s
     if choice.workers <= feed.workers or gain_by_workers < (1.03 if cheap else WARNING_GAIN):
         return None
@@ -157,7 +153,7 @@ def _too_few_workers(case: Case, feed: Feed, most: int, limit: str) -> Finding |
 def _beyond_workers(case: Case, feed: Feed, limit: str | None) -> Finding | None:
     pipeline = feed.pipeline
     free = Cure(pipelines={feed.name: replace(pipeline, loads_s=pipeline.scaled(0, 0))})
-    if case.total_s - what_if.step_after_s(case, free) < 0.5 * feed.wait_s:
+    if what_if.saved_s(case, free) < 0.5 * feed.wait_s:
         return None  # the wait has another cause
     if feed.blocked_share >= 0.5:
         return (
@@ -214,13 +210,17 @@ def _cpu_limited(case: Case, feed: Feed, limit: str | None) -> Finding:
         cause = f"The workers' affinity confines them to {worker_cores} of {machine.allowed_cores} cores"
         fix = "Remove what narrows the workers' affinity: look in `worker_init_fn`, and at `KMP_AFFINITY`."
         widened = Cure(pipelines={feed.name: replace(pipeline, cores=case.cores)})
-        cure = widened if _gain(case, widened) >= WARNING_GAIN else cure
+        cure = widened if what_if.gain(case, widened) >= WARNING_GAIN else cure
     elif machine.quota_cores and machine.quota_cores < machine.allowed_cores:
         cause = f"A CPU quota of {machine.quota_cores:g} cores is used up"
     elif machine.allowed_cores < machine.cores:
         cause = f"The process's affinity confines it to {machine.allowed_cores} of {machine.cores} cores"
         widened = Cure(pipelines={feed.name: replace(pipeline, cores=machine.cores)}, cores=machine.cores)
-        if machine.scheduler != "slurm" and machine.local_ranks == 1 and _gain(case, widened) >= WARNING_GAIN:
+        if (
+            machine.scheduler != "slurm"
+            and machine.local_ranks == 1
+            and what_if.gain(case, widened) >= WARNING_GAIN
+        ):
             cure, fix = widened, f"Let it use all cores: {wording.more_cores(case, wanted)}."
     elif case.foreign_cores:
         cause = f"Other processes take {case.foreign_cores:.1f} of the {machine.allowed_cores} cores"
