@@ -94,7 +94,7 @@ def short_epochs(cured):
     return Job(models.Mlp(), data.LazyIndex(160), 61, {"num_workers": 2})
 
 
-@case("worker-restart", loops=_NOT_TRAINER)
+@case("worker-restart", loops=_NOT_TRAINER, own_process=True)
 def short_epochs_under_spawn(cured):
     loader = {"num_workers": 1, "multiprocessing_context": "spawn"}
     return Job(models.Mlp(), data.Vectors(16 * 60), 61, loader)

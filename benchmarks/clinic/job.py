@@ -45,17 +45,18 @@ class Case:
     has_line: bool  # whether a line, marked as guilty in the source, is to blame
     workers_help: bool
     loops: tuple[str, ...]
-    env: dict  # if any, the job gets a process of its own
+    env: dict
+    own_process: bool  # otherwise it is forked, which is quicker
 
 
 CASES: dict[str, Case] = {}
 
 
-def case(code, *, line=False, workers_help=False, loops=LOOPS, env=None):
+def case(code, *, line=False, workers_help=False, loops=LOOPS, env=None, own_process=False):
     def register(build):
         name = build.__name__.replace("_", "-")
         helps = workers_help or code == "too-few-workers"
-        CASES[name] = Case(name, build, code, line, helps, loops, env or {})
+        CASES[name] = Case(name, build, code, line, helps, loops, env or {}, own_process or bool(env))
         return build
 
     return register

@@ -61,7 +61,8 @@ def many_small_objects(cured):
     return _with(models.Annotations(), False, 80)
 
 
-@case("debug-mode")
+# Its cost grows with the depth of the stack, which a fork would add to.
+@case("debug-mode", own_process=True)
 def anomaly_detection(cured):
     torch.autograd.set_detect_anomaly(not cured)
     return Job(models.Deep(), data.Vectors(), 60, trainer={"detect_anomaly": not cured})

@@ -60,7 +60,7 @@ def _run(case, loop, folder, **options):
     settings = {"name": case.name, "loop": loop, "folder": str(folder), **options}
     unedited = loop == "plain" and options.get("watched")
     with open(folder / "output.log", "w") as log:
-        if case.env or unedited or "spawn" in case.name:
+        if case.own_process or unedited:
             doctor = ["-m", "lightning_gpu_doctor", "run", "--log-dir", str(folder)] if unedited else []
             env = os.environ | case.env | (options.get("change") or {}).get("env", {})
             command = [sys.executable, *doctor, _SCRIPT, json.dumps(settings)]

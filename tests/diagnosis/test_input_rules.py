@@ -159,6 +159,13 @@ def test_slow_handover(receive_ms, codes):
     assert warned(starved(Feed(4, 5, totals=totals), OWN_MS + receive_ms)) == codes
 
 
+def test_receiving_that_only_waits_for_a_core_is_no_slow_handover():
+    totals = {"receive_s": 6 * STEPS_A_WINDOW / 1e3, "runqueue_s": 2.0}
+    crowded = Stretch({"fetch": 7, "forward": 17, "backward": 32}, runqueue=0.6)
+    report = report_of(crowded, [Feed(2, 30, totals=totals)], cores=2, machine={"allowed_cores": 1})
+    assert warned(report) == ["cpu-limited"]
+
+
 @pytest.mark.parametrize(("pool_cpu_s", "code"), [(6.0, "thread-oversubscription"), (0.1, "cpu-limited")])
 def test_thread_pools_in_workers(pool_cpu_s, code):
     feed = Feed(4, 200 - 20 * pool_cpu_s, totals={"pool_cpu_s": pool_cpu_s, "runqueue_s": 6.0})

@@ -1,5 +1,7 @@
 """Delays planted in a phase show up in that phase, under every framework and way of training."""
 
+import time
+
 import pytest
 import torch
 from job_parts import Job, Optimizer, ledger, train_loader
@@ -131,3 +133,17 @@ def test_lightning_keeps_the_users_profiler(profiler):
     if profiler == "simple":
         assert len(own.recorded_durations["run_training_batch"]) == 8
         assert_phases(report)
+
+
+def test_removing_the_previous_checkpoint_is_checkpoint_time(monkeypatch):
+    pl = pytest.importorskip("lightning.pytorch")
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    from lightning_gpu_doctor import GPUDoctor
+
+    monkeypatch.setattr(pl.plugins.TorchCheckpointIO, "remove_checkpoint", lambda *args: time.sleep(0.3))
+    doctor, saver = GPUDoctor(), pl.callbacks.ModelCheckpoint(every_n_train_steps=2)
+    quiet = {"logger": False, "enable_progress_bar": False, "limit_val_batches": 0}
+    pl.Trainer(max_steps=9, callbacks=[doctor, saver], **quiet).fit(BoringModel())
+    assert doctor.report.step_ms.checkpoint > 100
+    assert doctor.report.callbacks_ms["ModelCheckpoint"] < 30

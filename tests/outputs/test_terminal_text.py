@@ -48,6 +48,12 @@ def test_a_run_without_steps_says_so():
     assert "saw no training steps" in terminal.full(samples.empty())
 
 
+@pytest.mark.parametrize("render", [terminal.summary, terminal.full])
+def test_only_a_judged_run_without_warnings_gets_the_all_clear(render):
+    reports = (samples.healthy(), samples.sick(), samples.empty())
+    assert ["No warnings." in render(report) for report in reports] == [True, False, False]
+
+
 def test_absent_figures_are_left_out():
     text = terminal.full(samples.sick())
     for absent in ("GPU idle", "faster GPU", "waiting for a core", "tokens", "None"):

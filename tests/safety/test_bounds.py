@@ -10,7 +10,7 @@ from lightning_gpu_doctor._monitor import own_cost
 from lightning_gpu_doctor._probes.lines import Sampled, SiteTable
 from lightning_gpu_doctor._probes.notes import RegionTime
 from lightning_gpu_doctor._probes.recorder import Recorder
-from lightning_gpu_doctor._probes.stacks import Sample
+from lightning_gpu_doctor._probes.stacks import Sample, interval_s
 from lightning_gpu_doctor._probes.timeline import Timeline
 from lightning_gpu_doctor._records.advice import Location
 from lightning_gpu_doctor._records.measurements import Site
@@ -54,3 +54,12 @@ def test_sampling_thins_out_while_the_cost_is_over_budget(monkeypatch):
     assert cost.share() == pytest.approx(0.008)
     assert run(60, 0.03) == 16
     assert run(60, 0.002) == 1
+
+
+@pytest.mark.parametrize(("closely", "least", "most"), [(False, 3500, 4500), (True, 20_000, 25_000)])
+def test_samples_in_the_first_hour(closely, least, most):
+    age_s = samples = 0
+    while age_s < 3600:
+        age_s += interval_s(age_s, closely)
+        samples += 1
+    assert least < samples < most

@@ -1,9 +1,9 @@
 import copy
 import gc
-import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -134,28 +134,21 @@ def test_checkpoints_hold_nothing_of_ours():
         assert b"lightning_gpu_doctor" not in checkpoint.read(name)
 
 
-def _in_own_process(function):
-    process = multiprocessing.get_context("fork").Process(target=function)
-    process.start()
-    return process
-
-
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_job_leaves_a_whole_report(number):
-    def train():
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # an earlier Trainer may have left its handler
-        small_jobs.plain(watch(), epochs=10**6)
-
-    process = _in_own_process(train)
+    script = "import small_jobs, lightning_gpu_doctor as d; small_jobs.plain(d.watch(), epochs=10**6)"
+    process = subprocess.Popen(
+        [sys.executable, "-c", script], env={**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+    )
     try:
         deadline_s = time.monotonic() + 60
         while not Path("gpu_doctor/report.html").exists() and time.monotonic() < deadline_s:
             time.sleep(0.05)
         os.kill(process.pid, number)
-        process.join(30)
+        process.wait(30)
     finally:
         process.kill()
-    assert process.exitcode == -number
+    assert process.returncode == -number
     report = load_report(".")
     assert report.steps > 10
     assert not report.measurements.finished

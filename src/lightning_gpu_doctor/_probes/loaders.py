@@ -198,7 +198,8 @@ class LoaderProbe:
                 ready = run("the queue probe", _batches_ready, iterator, opened)
             if loop.follows_fetches:
                 run(STEP_FINDER, loop.before_fetch, visit)
-            depth = timeline.enter(FETCH, visit)
+            # A framework's wrapper around the loader may have marked the fetch already.
+            depth = 0 if timeline.mark.owner is visit else timeline.enter(FETCH, visit)
             watched.listening_since_s = started_s = perf_counter()
             self._fetching = watched
             try:
@@ -210,7 +211,8 @@ class LoaderProbe:
                 self._fetching = None
                 timeline.note(Fetch(visit, kind, perf_counter() - started_s, watched.sampler_s, ready))
                 watched.sampler_s = 0.0
-                timeline.leave(depth)
+                if depth:
+                    timeline.leave(depth)
                 if kind == "end":
                     run(STEP_FINDER, loop.after_last, visit)
             opened.fetched += 1

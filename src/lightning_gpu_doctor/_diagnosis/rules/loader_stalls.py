@@ -18,6 +18,7 @@ from ..what_if import Cure
 _SLOW_BATCH_OVER_MEDIAN = 3.0
 _MOST_SLOW_SHARE = 0.25
 _MANY_PARTS = 16
+_QUEUEING_SHARE = 0.3
 _LARGE_BATCH_BYTES = 4e6
 
 
@@ -75,12 +76,11 @@ def slow_handover(case: Case, found: list[Finding]) -> Iterator[Finding]:
         totals, pipeline = feed.totals, feed.pipeline
         parts, batch_bytes = feed.per_load(totals.batch_parts), feed.per_load(totals.batch_bytes)
         handover_s = max(pipeline.receive_s, pipeline.pin_s)
-        plain = (
-            0 < parts < _MANY_PARTS
-            and batch_bytes < _LARGE_BATCH_BYTES
-            and handover_s < 0.003 + 0.001 * parts
-        )
-        crowded = has(found, "thread-oversubscription")  # receiving then waits for a core
+        # Receiving takes both sides several turns, and on a crowded machine each waits for a core.
+        crowded = has(found, "thread-oversubscription")
+        queueing = case.cpu_rate("runqueue_s") >= _QUEUEING_SHARE
+        is_small = 0 < parts < _MANY_PARTS and batch_bytes < _LARGE_BATCH_BYTES
+        plain = is_small and (queueing or handover_s < 0.003 + 0.001 * parts)
         if not feed.workers or plain or crowded or handover_s * feed.batches_a_step < 0.3 * feed.wait_s:
             continue
         contents = f"{count(round(parts), 'tensor')} of {size(batch_bytes)} in all" if parts else "no tensors"
