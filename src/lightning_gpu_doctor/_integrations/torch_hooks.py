@@ -123,7 +123,7 @@ class TorchHooks:
             return None
         self._monitor.note_optimizer(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None or not (self._loop.infers_forward and callable(closure)):
+        if not (self._loop.infers_forward and callable(closure)):
             return None
         timed = self.timed(FORWARD, None, closure)
         return (

@@ -58,7 +58,7 @@ class LoaderLog:
         self._first_samples_s: deque[float] = deque(maxlen=16)
         self._usual_samples_s: deque[float] = deque(maxlen=64)
 
-    def add(self, cost: BatchCost, opened: Pass, steady: bool) -> None:
+    def add(self, cost: BatchCost, summed_s: Times, opened: Pass, steady: bool) -> None:
         if cost.process:
             self.pids[cost.worker] = cost.process[0]
             self._cores.update(cost.process[1])
@@ -71,7 +71,7 @@ class LoaderLog:
             self._usual_samples_s.append(usual_s)
         if not steady:
             return
-        seconds, cpu_s, runqueue_s = map(sum, zip(*cost.times_s, strict=True))
+        seconds, cpu_s, runqueue_s = summed_s
         amounts = (len(cost.times_s), cpu_s, runqueue_s, max(0.0, seconds - cpu_s - runqueue_s))
         sums = self._workers.get(cost.worker, [0.0] * 4)
         self._workers[cost.worker] = [a + b for a, b in zip(sums, amounts, strict=True)]
@@ -120,7 +120,7 @@ class LoaderBook:
     def __init__(self, sites: SiteTable) -> None:
         self.sites = sites
         self.logs: list[LoaderLog] = []
-        self.probes_s = 0.0  # the doctor's own work in all workers
+        self.probes_s = 0.0  # the CPU time of all workers' stack samplers
         self._turn = 0
 
     def log_of(self, visit: Visit) -> LoaderLog:
@@ -200,9 +200,10 @@ class Loaded(Struct, gc=False):
 
     def add_to(self, window: Window) -> None:
         cost, book = self.cost, self.visit.loader.book
-        book.log_of(self.visit).add(cost, self.visit.loader, steady=window.first_step > 0)
-        totals = book.totals(self.visit, window)
         seconds, cpu_s, runqueue_s = map(sum, zip(*cost.times_s, strict=True))
+        log = book.log_of(self.visit)
+        log.add(cost, (seconds, cpu_s, runqueue_s), self.visit.loader, steady=window.first_step > 0)
+        totals = book.totals(self.visit, window)
         loads = len(cost.times_s)
         totals.loads += loads
         totals.load_s += seconds

@@ -227,7 +227,7 @@ def _batches_ready(iterator: Any, opened: Pass) -> int | None:
     if not opened.settings.num_workers:
         opened.queue_due = sys.maxsize
         return None
-    # Ever rarer, but never in step with the workers' turns.
+    # Ever rarer. An odd gap keeps out of step with the turns of an even number of workers.
     opened.queue_due = opened.fetched + min(_MOST_FETCHES_A_QUEUE_READING, opened.fetched // 32 | 1)
     try:
         queued = iterator._data_queue.qsize()

@@ -35,7 +35,7 @@ class BatchCost(Struct):
     opens_pass: bool = False
     collate_s: float = 0.0
     pool_cpu_s: float = 0.0
-    probe_s: float = 0.0  # the doctor's own work in the worker
+    probe_s: float = 0.0  # the CPU time of the worker's stack sampler
     pack_s: float = 0.0
     sent_s: float = 0.0
     receive_s: float = 0.0
