@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import atexit
 import functools
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from .._monitor import console, ranks
-from .._probes.patches import Function, Patches
+from .._probes import patch_table
+from .._probes.guard import Guard
+from .._probes.patches import Args, Kwargs, Observer, Patches
 from .._probes.setup import precision_named
 from . import plain, session
 from .frameworks import base_classes
@@ -18,7 +21,6 @@ if TYPE_CHECKING:
 else:
     (_Tracker,) = base_classes("GeneralTracker", "accelerate", "accelerate.tracking")
 
-_PREPARE_METHODS = ("prepare", "prepare_model", "prepare_data_loader", "prepare_optimizer")
 # Accelerate never hands a tracker its Accelerator. So a hook waits here for one that lists it to
 # prepare something, which happens on every rank.
 _waiting: list[GPUDoctorHook] = []
@@ -30,11 +32,8 @@ def _wait_for_accelerator(hook: GPUDoctorHook) -> None:
     if not any(other is hook for other in _waiting):
         _waiting.append(hook)
     if _trap is None:
-        from accelerate import Accelerator
-
-        _trap = Patches()
-        for name in _PREPARE_METHODS:
-            _trap.wrap_if_present(Accelerator, name, _on_prepare)
+        _trap = Patches(Guard(console.warn))
+        _trap.apply(patch_table.ACCELERATE_PREPARE, Observer(_before_prepare))
         atexit.register(_report_unused)
 
 
@@ -47,11 +46,11 @@ def _stop_waiting(hook: GPUDoctorHook) -> None:
         atexit.unregister(_report_unused)
 
 
-def _on_prepare(original: Function, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _before_prepare(args: Args, kwargs: Kwargs) -> None:
+    accelerator = args[0]
     for tracker in getattr(accelerator, "log_with", None) or ():
         if any(tracker is hook for hook in _waiting):
             tracker.attach(accelerator)
-    return original(accelerator, *args, **kwargs)
 
 
 def _report_unused() -> None:
@@ -63,6 +62,8 @@ def _report_unused() -> None:
 
 
 def _log_dir_of(accelerator: Any) -> str | None:
+    if accelerator is None:
+        return plain.open_writer_folder()
     for tracker in accelerator.trackers:
         if tracker.name == "tensorboard" and (folder := getattr(tracker, "logging_dir", None)):
             return str(folder)
@@ -77,16 +78,15 @@ def _install(accelerator: Any, started: Session) -> None:
 
 def adopt(accelerator: Any, started: Session) -> None:
     """Tie a run that is being watched to its Accelerator."""
-    monitor = started.monitor
-    monitor.find_log_dir = functools.partial(_log_dir_of, accelerator)
+    monitor, ours = started.monitor, weakref.ref(accelerator)  # it holds the models
+    monitor.find_log_dir = lambda: _log_dir_of(ours())
     monitor.facts.declared_precision = precision_named(accelerator.mixed_precision)
 
-    def end_training(original: Function, ending: Any) -> Any:
-        if ending is accelerator:
+    def before_end(args: Args, kwargs: Kwargs) -> None:
+        if args[0] is ours():
             started.finish()
-        return original(ending)
 
-    monitor.patches.wrap(type(accelerator), "end_training", end_training)
+    monitor.patches.apply(patch_table.ACCELERATE_END, Observer(before_end), type(accelerator))
 
 
 class GPUDoctorHook(Doctor, _Tracker):

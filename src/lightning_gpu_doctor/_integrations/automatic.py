@@ -2,121 +2,158 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import multiprocessing.util
 import os
 import sys
 import threading
-from importlib import import_module
-from pathlib import Path
+import weakref
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from .._monitor import console
-from .._probes.patches import Function, Patches
-from . import session
-from .session import Doctor, Session
-from .watch import watch
+from .._probes import patch_table
+from .._probes.compiler import hide_from_compiler
+from .._probes.guard import Guard
+from .._probes.interruptions import tolerating
+from .._probes.patch_table import Patch
+from .._probes.patches import Args, Kwargs, Observer, Patches
+from . import outer
+
+if TYPE_CHECKING:
+    from .session import Session
 
 
 class Attachment:
-    """Lasts as long as the process. It starts a run whenever training begins and nobody watches it."""
+    """Lasts as long as the process. It starts a run whenever training begins and nobody watches it.
+
+    Until then it imports next to nothing, and after that only through `load`, past the script's own modules.
+    """
 
     def __init__(
-        self, log_dir: str | None, ignore: list[str], steps: int | None, first_pid: int, signals: str
+        self,
+        load: Callable[[str], Any],
+        log_dir: str | None,
+        ignore: list[str],
+        steps: int | None,
+        first_pid: int,
+        signals: str,
     ) -> None:
         self._most_steps, self._first_pid, self._signals = steps, first_pid, signals
-        self._watch = watch(log_dir=log_dir, ignore=ignore)
-        self._patches = Patches()
-        self._accelerator: Any = None
+        self._load, self._options = load, {"log_dir": log_dir, "ignore": ignore}
+        self._guard = Guard(console.warn)
+        self._patches = Patches(self._guard)
+        self._watch: Any = None
+        self._accelerator: Callable[[], Any] = lambda: None
         self._refused = False
         self._trainer_calls = 0  # that are running. What a trainer loads is no plain loop
-        session.outer_doctors.insert(0, self._watch)
-        session.on_start.append(self._on_start)
+        outer.before_start.append(functools.partial(self._guard.run, "starting", self._join))
+        outer.on_start.append(self._on_start)
+        self._guard.run("hiding from torch.compile", hide_from_compiler)
 
     def imported(self, module: ModuleType) -> None:
-        wrap = self._patches.wrap
+        self._guard.run(f"attaching to {module.__name__}", self._attach, module)
+
+    def _attach(self, module: ModuleType) -> None:
+        apply, in_trainer = self._patches.apply, Observer(self._before_trainer, self._after_trainer)
         if module is torch:
-            self._trip_on(torch.utils.data.DataLoader, "__iter__")
-            self._trip_on(torch.autograd, "backward")
-            wrap(import_module("torch.multiprocessing.spawn").ProcessContext, "join", self._join_ranks)
+            self._trip_on(patch_table.LOADER_ITER, from_loader=True)
+            self._trip_on(patch_table.backward_row(), from_loader=False)
+            apply(patch_table.RUN_JOIN, Observer(lambda args, kwargs: True, self._after_join))
         elif module.__name__ == "accelerate.accelerator":
-            loaders = sys.modules["accelerate.data_loader"]
-            self._trip_on(loaders.DataLoaderShard, "__iter__")
-            self._trip_on(loaders.DataLoaderDispatcher, "__iter__")
-            wrap(module.Accelerator, "prepare", self._prepare)
+            self._trip_on(patch_table.SHARD_ITER, from_loader=True)
+            self._trip_on(patch_table.DISPATCHER_ITER, from_loader=True)
+            apply(patch_table.RUN_PREPARE, Observer(self._before_prepare))
         elif module.__name__ == "transformers.trainer":
-            wrap(module.Trainer, "train", self._train)
-            for name in ("evaluate", "predict"):
-                wrap(module.Trainer, name, self._in_trainer)
+            apply(patch_table.RUN_TRAIN, Observer(self._before_train, self._after_trainer), module.Trainer)
+            apply(patch_table.RUN_TRAINER, in_trainer, module.Trainer)
         else:
-            wrap(module.Trainer, "fit", self._fit)
-            for name in ("validate", "test", "predict", "tune"):
-                self._patches.wrap_if_present(module.Trainer, name, self._in_trainer)
+            apply(patch_table.RUN_FIT, Observer(self._before_fit, self._after_trainer), module.Trainer)
+            apply(patch_table.RUN_LIGHTNING, in_trainer, module.Trainer)
 
-    def _trip_on(self, owner: Any, name: str) -> None:
-        def around(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-            if session.current is not None or not self._start(from_loader=name == "__iter__"):
-                return original(*args, **kwargs)
-            return getattr(owner, name)(*args, **kwargs)  # again, now through the run's own hooks
+    def _integration(self, name: str) -> Any:
+        return self._load(f"{__package__}.{name}")
 
-        self._patches.wrap(owner, name, around)
+    def _join(self) -> None:
+        """Become the outermost doctor."""
+        if self._watch is None:
+            self._watch = self._integration("watch").watch(**self._options)
+            outer.doctors.insert(0, self._watch)
 
-    def _start(self, from_loader: bool) -> bool:
+    def _current(self) -> Session | None:
+        return getattr(sys.modules.get(f"{__package__}.session"), "current", None)
+
+    def _trip_on(self, row: Patch, from_loader: bool) -> None:
+        def before(args: Args, kwargs: Kwargs) -> Any:
+            trains = self._current() is None and kwargs.get("accumulate_grad", True)
+            started = self._start(from_loader) if trains else None
+            # This call has passed the place where the run's own wrapper now stands.
+            observer = started and started.monitor.patches.observers.get(row)
+            token = observer.before(args, kwargs) if observer else None
+            return None if token is None else (observer, token)
+
+        self._patches.apply(row, Observer(before, lambda call, *outcome: call[0].after(call[1], *outcome)))
+
+    def _start(self, from_loader: bool) -> Session | None:
         # A loader may be read by a prefetching thread, or inside another loader's worker.
-        elsewhere = from_loader and threading.current_thread() is not threading.main_thread()
+        elsewhere = from_loader and threading.get_ident() != threading.main_thread().ident
         if (
             self._refused
             or self._trainer_calls
             or elsewhere
             or torch.utils.data.get_worker_info() is not None
         ):
-            return False
+            return None
+        self._join()
         self._watch._start(optional=True)
-        started = session.current
+        started, accelerator = self._current(), self._accelerator()
         self._refused = started is None
-        if started is not None and self._accelerator is not None:
-            adopt = import_module(".accelerate", __package__).adopt
-            started.monitor.guard.run("watching Accelerate", adopt, self._accelerator, started)
-        return started is not None
+        if started is not None and accelerator is not None:
+            adopt = self._integration("accelerate").adopt
+            started.monitor.guard.run("watching Accelerate", adopt, accelerator, started)
+        return started
 
-    def _prepare(self, original: Function, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._accelerator = accelerator
-        if session.current is not None and session.current.optional and not session.current.monitor.begun:
-            session.current.finish()  # it began before Accelerate was in use
-        return original(accelerator, *args, **kwargs)
+    def _before_prepare(self, args: Args, kwargs: Kwargs) -> None:
+        self._accelerator, current = weakref.ref(args[0]), self._current()
+        if current is not None and current.optional and not current.monitor.begun:
+            current.finish()  # it began before Accelerate was in use
 
-    def _in_trainer(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def _before_trainer(
+        self, *call: object, tidy: Callable[[], object] = lambda: None
+    ) -> Callable[[], object]:
         self._trainer_calls += 1
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self._trainer_calls -= 1
+        return tidy
 
-    def _fit(self, original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _after_trainer(self, tidy: Callable[[], object], result: object, error: object) -> None:
+        self._trainer_calls -= 1
+        tidy()
+
+    def _has_doctor(self, callbacks: list[Any]) -> bool:
+        kind = self._integration("session").Doctor
+        return any(isinstance(callback, kind) for callback in callbacks)
+
+    def _before_fit(self, args: Args, kwargs: Kwargs) -> Callable[[], object]:
         # Only now is the list final: a script may have replaced it since building the Trainer.
-        if any(isinstance(callback, Doctor) for callback in trainer.callbacks):
-            return self._in_trainer(original, trainer, *args, **kwargs)
-        doctor = import_module(".lightning", __package__).GPUDoctor()
-        trainer.callbacks = [doctor, *trainer.callbacks]
-        try:
-            return self._in_trainer(original, trainer, *args, **kwargs)
-        finally:
-            trainer.callbacks = [callback for callback in trainer.callbacks if callback is not doctor]
+        trainer = args[0]
+        if self._has_doctor(trainer.callbacks):
+            return self._before_trainer()
+        doctor = self._integration("lightning").GPUDoctor()
+        # Where the user would have put it: their callbacks keep their numbers, and checkpoints stay last.
+        saves = [any(base.__name__ == "Checkpoint" for base in type(c).__mro__) for c in trainer.callbacks]
+        callbacks = trainer.callbacks  # `fit` may give the Trainer another list
+        callbacks.insert([*saves, True].index(True), doctor)
+        return self._before_trainer(tidy=lambda: _remove(doctor, callbacks, trainer.callbacks))
 
-    def _train(self, original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(callback, Doctor) for callback in trainer.callback_handler.callbacks):
-            return self._in_trainer(original, trainer, *args, **kwargs)
-        doctor = import_module(".transformers", __package__).GPUDoctorTrainerCallback()
-        trainer.add_callback(doctor)
-        try:
-            return self._in_trainer(original, trainer, *args, **kwargs)
-        finally:
-            if doctor in trainer.callback_handler.callbacks:
-                trainer.remove_callback(doctor)
+    def _before_train(self, args: Args, kwargs: Kwargs) -> Callable[[], object]:
+        handler = args[0].callback_handler
+        if self._has_doctor(handler.callbacks):
+            return self._before_trainer()
+        doctor = self._integration("transformers").GPUDoctorTrainerCallback()
+        handler.callbacks.append(doctor)
+        return self._before_trainer(tidy=lambda: _remove(doctor, handler.callbacks))
 
     def _on_start(self, started: Session) -> None:
         started.monitor.after_step = functools.partial(self._after_step, started)
@@ -125,7 +162,7 @@ class Attachment:
         steps = started.monitor.timeline.steps
         if steps == 1:
             self._signal("trained")
-        if steps == self._most_steps and session.current is started:  # and the script has not ended itself
+        if steps == self._most_steps and self._current() is started:  # and the script has not ended itself
             started.before_finish = lambda: None
             started.finish()
             if started.monitor.rank == 0:
@@ -133,27 +170,31 @@ class Attachment:
             self._signal("stopped")
             self._exit()
 
-    def _join_ranks(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def _after_join(self, token: object, ended: object, error: object) -> None:
         """Ranks that were stopped have no results for the process that spawned them."""
-        ended = original(*args, **kwargs)
-        if ended and os.path.exists(f"{self._signals}.stopped"):
+        if ended and self._most_steps and os.path.exists(f"{self._signals}.stopped"):
             self._exit()
-        return ended
 
     def _signal(self, name: str) -> None:
-        with contextlib.suppress(OSError):
-            Path(f"{self._signals}.{name}").touch()
+        with tolerating(OSError):
+            os.close(os.open(f"{self._signals}.{name}", os.O_CREAT | os.O_WRONLY, 0o600))
 
     def _exit(self) -> NoReturn:
         """No exception: `finally` blocks and `on_exception` hooks would write checkpoints."""
         for child in multiprocessing.active_children():
             child.terminate()  # DataLoader workers leave quietly when their parent says so
-        with contextlib.suppress(Exception):  # or Python would warn of the queues' semaphores
+        with tolerating(Exception):  # or Python would warn of the queues' semaphores
             vars(multiprocessing.util)["_run_finalizers"](0)
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
+            with tolerating(Exception):
                 stream.flush()
         if os.getpid() == self._first_pid:
             for name in ("trained", "stopped"):
-                Path(f"{self._signals}.{name}").unlink(missing_ok=True)
+                with tolerating(OSError):
+                    os.remove(f"{self._signals}.{name}")
         os._exit(0)
+
+
+def _remove(doctor: object, *lists: list[Any]) -> None:
+    for callbacks in lists:
+        callbacks[:] = [callback for callback in callbacks if callback is not doctor]

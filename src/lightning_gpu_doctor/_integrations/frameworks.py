@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from importlib import import_module
 
+from .._probes.interruptions import is_interruption
+
 
 def imported_classes(name: str, *modules: str) -> tuple[type, ...]:
     """The class `name` of each module that the script has imported."""
@@ -23,6 +25,8 @@ def base_classes(name: str, extra: str, *modules: str) -> tuple[type, ...]:
             try:
                 import_module(module)
             except Exception as error:  # a broken install of one namespace must not take the other down
+                if is_interruption(error):
+                    raise
                 problem = problem or str(error)
 
     class Missing:

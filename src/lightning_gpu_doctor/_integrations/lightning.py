@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import multiprocessing
 import os
 import tempfile
@@ -12,18 +10,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._outputs.report_file import load_report
-from .._probes.patches import Function, is_tracing
+from .._probes import patch_table
+from .._probes.compiler import is_tracing
+from .._probes.interruptions import tolerating
+from .._probes.objects import stored
+from .._probes.patches import Args, Kwargs, Observer, argument
 from .._probes.setup import precision_named
 from .._probes.timeline import Visit
-from .._records.names import BACKWARD, CHECKPOINT, OTHER, VALIDATION
+from .._records.names import BACKWARD, VALIDATION
 from .._records.report import Report
 from . import session
 from .frameworks import base_classes, imported_classes
 from .lightning_actions import ProfilerTap
 from .loops import Loop
+from .optimizers import HAS_OPTIMIZER_HOOKS
 from .plain import open_writer_folder
 from .session import Doctor, Session
-from .torch_hooks import HAS_OPTIMIZER_HOOKS, TorchHooks
+from .torch_hooks import TorchHooks
 
 _NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -48,36 +51,33 @@ class _Fit:
         self.counts_updates = not (self.is_manual and HAS_OPTIMIZER_HOOKS)
         hooks = TorchHooks(started, Loop(monitor), optimizers=self.is_manual)
         ProfilerTap(trainer, monitor.timeline, GPUDoctor).install(monitor.patches)
-        hooks.time_as(CHECKPOINT, type(trainer), "save_checkpoint")
-        hooks.time_as(CHECKPOINT, type(trainer.strategy), "remove_checkpoint")  # the one that it replaces
+        hooks.time(patch_table.LIGHTNING_SAVE, type(trainer))
+        hooks.time(patch_table.LIGHTNING_REMOVE, type(trainer.strategy))  # the one that it replaces
         for logger in trainer.loggers:
-            for name in ("log_metrics", "save"):
-                hooks.time_as(OTHER, type(logger), name, type(logger).__name__)
+            hooks.time_by_class(patch_table.LIGHTNING_LOGGER, logger)
         # The learning-rate finder takes all callbacks away while it runs, so they may hear of no exception.
-        monitor.patches.wrap_if_present(type(trainer.strategy), "on_exception", self._on_exception)
-        monitor.guard.run("watching validation's start", self._wrap_validation)
+        monitor.patches.apply(
+            patch_table.LIGHTNING_ERROR, Observer(self._on_exception), type(trainer.strategy)
+        )
+        monitor.guard.run("watching validation's start", self._watch_validation)
         monitor.guard.run("reading the Trainer's settings", self._read_settings)
 
-    def _on_exception(self, original: Function, strategy: Any, exception: BaseException) -> Any:
-        if strategy is self._trainer.strategy:
-            self.session.finish(exception)
-        return original(strategy, exception)
+    def _on_exception(self, args: Args, kwargs: Kwargs) -> None:
+        if args[0] is self._trainer.strategy:
+            self.session.finish(argument(args, kwargs, 1, "exception"))
 
-    def _wrap_validation(self) -> None:
+    def _watch_validation(self) -> None:
         # Its workers start before any hook is called.
         loop = self._trainer.fit_loop.epoch_loop.val_loop
-        self.monitor.patches.wrap(
-            type(loop), "run", functools.partial(self._run_validation, weakref.ref(loop))
-        )
 
-    def _run_validation(self, ours: Any, original: Function, loop: Any, *args: Any, **kwargs: Any) -> Any:
-        if loop is not ours():
-            return original(loop, *args, **kwargs)
-        self.set_validating(True)
-        try:
-            return original(loop, *args, **kwargs)
-        finally:
-            self.set_validating(False)
+        def before(args: Args, kwargs: Kwargs) -> bool | None:
+            if args[0] is not loop:
+                return None
+            self.set_validating(True)
+            return True
+
+        observer = Observer(before, lambda *call: self.set_validating(False))
+        self.monitor.patches.apply(patch_table.LIGHTNING_VALIDATION, observer, type(loop))
 
     def set_validating(self, validating: bool) -> None:
         timeline = self.monitor.timeline
@@ -141,12 +141,12 @@ class GPUDoctor(Doctor, _Callback):
     def report(self) -> Report:
         """The diagnosis so far, or of the last run. Before any run it has no steps."""
         if self._monitor is None:
-            with contextlib.suppress(OSError, ValueError):
+            with tolerating(OSError, ValueError):
                 return load_report(Path(os.fsdecode(Path(self._pointer).read_bytes())) / "report.json")
         return super().report
 
     def setup(self, trainer: Any, pl_module: Any, stage: str | None = None) -> None:
-        tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+        tuning = any(stored(callback, "_early_exit") is True for callback in trainer.callbacks)
         if stage != "fit" or tuning:
             return
 
@@ -211,11 +211,11 @@ class GPUDoctor(Doctor, _Callback):
             vars(self).pop(name, None)
         folder, parent = run.monitor.folder, multiprocessing.parent_process()
         if folder and parent and parent.pid == self._creator_pid:
-            with contextlib.suppress(OSError):
+            with tolerating(OSError):
                 Path(self._pointer).write_bytes(os.fsencode(folder))
 
 
 def _remove_pointer(path: str, creator_pid: int) -> None:
     if os.getpid() == creator_pid:
-        with contextlib.suppress(OSError):
+        with tolerating(OSError):
             os.remove(path)

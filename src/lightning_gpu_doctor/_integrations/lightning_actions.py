@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._probes.patches import Patches, is_tracing
+from .._probes import patch_table
+from .._probes.interruptions import tolerating
+from .._probes.patches import Args, Kwargs, Observer, Patches
 from .._probes.timeline import Timeline
 from .._records.names import BACKWARD, FETCH, FORWARD, OPTIMIZER, OTHER, TRANSFER
 
@@ -22,26 +23,10 @@ _INNER_HOOKS = ("transfer_batch_to_device", "configure_gradient_clipping", "on_s
 _MOST_ACTIONS = 1024
 
 
-class _Nothing:
-    """As `nullcontext`, without its two Python calls. `format` takes any arguments, and gives a false ""."""
-
-    __enter__ = __exit__ = "".format
-
-
-_NOTHING = _Nothing()
-
-
-class _Span:
-    def __init__(self, timeline: Timeline, phase: str, owner: str | None) -> None:
-        self._timeline, self._phase, self._owner = timeline, phase, owner
-        self._depths: list[int] = []
-
-    def __enter__(self) -> None:
-        self._depths.append(self._timeline.enter(self._phase, self._owner))
-
-    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
-        if self._depths:
-            self._timeline.leave(self._depths.pop())
+class _Span(NamedTuple):
+    phase: str
+    owner: str | None
+    depths: list[int]  # of those that are open
 
 
 def _overrides(subject: Any, hook: str) -> bool:
@@ -59,56 +44,44 @@ class ProfilerTap:
     def __init__(self, trainer: Any, timeline: Timeline, own_callback: type) -> None:
         self._trainer, self._timeline, self._own_callback = trainer, timeline, own_callback
         self._profiler = trainer.profiler
-        self._spans: dict[str, Any] = {}
+        self._spans: dict[str, _Span | None] = {}
 
     def install(self, patches: Patches) -> None:
-        # Lightning reports some 25 actions a step, so these are written out, without `Patches.wrap`.
-        kind, spans = type(self._profiler), self._spans
-        own_profile, own_start, own_stop = kind.profile, kind.start, kind.stop
+        patches.apply(patch_table.PROFILER_START, Observer(self._on_start), type(self._profiler))
+        patches.apply(patch_table.PROFILER_STOP, Observer(self._on_stop), type(self._profiler))
 
-        def profile(profiler: Any, action_name: str) -> Any:
-            if is_tracing() or profiler is not self._profiler:
-                return own_profile(profiler, action_name)
-            return spans.get(action_name) or self._learn(action_name)
+    def _on_start(self, args: Args, kwargs: Kwargs) -> None:
+        action = args[1] if len(args) > 1 else kwargs.get("action_name")
+        if args[0] is self._profiler and type(action) is str:
+            span = self._spans[action] if action in self._spans else self._learn(action)
+            if span is not None:
+                span.depths.append(self._timeline.enter(span.phase, span.owner))
 
-        def start(profiler: Any, action_name: str) -> None:
-            own_start(profiler, action_name)
-            if not is_tracing() and profiler is self._profiler:
-                (spans.get(action_name) or self._learn(action_name)).__enter__()
+    def _on_stop(self, args: Args, kwargs: Kwargs) -> None:
+        action = args[1] if len(args) > 1 else kwargs.get("action_name")
+        span = self._spans.get(action) if type(action) is str else None
+        if span is not None and span.depths and args[0] is self._profiler:
+            self._timeline.leave(span.depths.pop())
 
-        def stop(profiler: Any, action_name: str) -> None:
-            if not is_tracing() and profiler is self._profiler:
-                spans.get(action_name, _NOTHING).__exit__(None, None, None)
-            own_stop(profiler, action_name)
-
-        patches.on_undo(self._let_go)
-        patches.put(kind, "start", start)
-        patches.put(kind, "stop", stop)
-        if kind.__name__ == "PassThroughProfiler":  # any other's `profile` calls the two above
-            patches.put(kind, "profile", profile)
-
-    def _let_go(self) -> None:
-        self._trainer = self._profiler = None
-
-    def _learn(self, action: str) -> Any:
-        span: Any = _NOTHING
-        with contextlib.suppress(Exception):  # the time then stays with the phase around it
-            span = self._span_for(action)
+    def _learn(self, action: str) -> _Span | None:
+        span = None
         if len(self._spans) < _MOST_ACTIONS:
+            with tolerating(Exception):  # the time then stays with the phase around it
+                span = self._span_for(action)
             self._spans[action] = span
         return span
 
-    def _span_for(self, action: str) -> Any:
+    def _span_for(self, action: str) -> _Span | None:
         subject, _, hook = action.rpartition(".")
         if hook in _PHASES and (subject.startswith("[") or action == "optimizer_step"):
-            return _Span(self._timeline, _PHASES[hook], None)
+            return _Span(_PHASES[hook], None, [])
         if hook in _INNER_HOOKS or not hook.startswith("on_"):
-            return _NOTHING
+            return None
         if subject.startswith("[Callback]"):
             for callback in self._trainer.callbacks:
                 is_it = subject == f"[Callback]{callback.state_key}"
                 if is_it and _overrides(callback, hook) and not isinstance(callback, self._own_callback):
-                    return _Span(self._timeline, OTHER, type(callback).__name__)
+                    return _Span(OTHER, type(callback).__name__, [])
         elif subject.startswith("[LightningModule]") and _overrides(self._trainer.lightning_module, hook):
-            return _Span(self._timeline, OTHER, f"{type(self._trainer.lightning_module).__name__}.{hook}")
-        return _NOTHING
+            return _Span(OTHER, f"{type(self._trainer.lightning_module).__name__}.{hook}", [])
+        return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from threading import get_ident
@@ -11,7 +10,9 @@ from typing import Any, TypeVar
 import torch
 
 from .._monitor.monitor import Monitor
+from .._probes.frames import stack_of
 from .._probes.loaders import STEP_FINDER
+from .._probes.objects import forgetting
 from .._probes.recorder import DROPPED
 from .._probes.timeline import Mark, Visit
 from .._records.names import FETCH, FORWARD, OTHER, TRAIN, VALIDATION
@@ -108,7 +109,7 @@ class InferredLoop(Loop):
         self._unsure: list[Visit] = []
         self._latest: Visit | None = None  # that gave the last batch
         self._forward_from: Mark | None = None
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._optimizers: dict[int, weakref.ref[Any]] = {}  # by id: one may define `==`
         self._closing_optimizer = 0
 
     def mark_step(self) -> None:
@@ -143,7 +144,7 @@ class InferredLoop(Loop):
         visit.fetches += 1
         self._updates_on_batch = 0
         if visit.fetches == 1 and torch.is_grad_enabled() and (sampler := self.monitor.collector.sampler):
-            sampler.sites.note_training_loop(sys._getframe())
+            sampler.sites.note_training_loop(stack_of(get_ident()))
         self._latest, self._forward_from = visit, self.timeline.mark
         self.monitor.note_batch(batch)
 
@@ -186,8 +187,8 @@ class InferredLoop(Loop):
             self._note_training()
         if self._closing_optimizer == id(optimizer) and self._has_loader():
             return
-        if optimizer not in self._optimizers:
-            self._optimizers.add(optimizer)
+        if id(optimizer) not in self._optimizers:
+            self._optimizers[id(optimizer)] = forgetting(optimizer, self._optimizers, id(optimizer))
             self._closing_optimizer = id(optimizer)
         if not self._trained or self._marked_by_user or self._has_loader():
             return

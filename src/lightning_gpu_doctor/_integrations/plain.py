@@ -11,9 +11,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .._probes.patches import Function
+from .._probes import patch_table
+from .._probes.objects import attributes
+from .._probes.patches import Args, Instead, Kwargs, Observer, argument
 from .._probes.timeline import Visit
-from .._records.names import CHECKPOINT, OPTIMIZER, OTHER, TRANSFER
+from .._records.names import OTHER
 from .loops import InferredLoop, Loop
 from .session import Session
 from .torch_hooks import TorchHooks
@@ -33,7 +35,7 @@ def install(session: Session) -> InferredLoop:
 def open_writer_folder() -> str | None:
     """The folder of a SummaryWriter that the script has open. Each has a thread that knows its file."""
     for thread in reversed(threading.enumerate()):
-        writer = getattr(thread, "_record_writer", None)
+        writer = attributes(thread).get("_record_writer")
         if writer is not None:
             inner = getattr(writer, "_writer", writer)
             path = getattr(inner, "filename", None) or getattr(writer, "_file_name", None)
@@ -43,55 +45,53 @@ def open_writer_folder() -> str | None:
 
 
 def watch_accelerate(hooks: TorchHooks, loop: Loop) -> None:
-    loaders = sys.modules.get("accelerate.data_loader")
-    if loaders is None:
+    if "accelerate.data_loader" not in sys.modules:
         return
+    patches = loop.monitor.patches
+
+    def batches(loader: Any, iterator: Any, error: object) -> Iterator[Any] | None:
+        return (
+            None if error is not None else loop.batches(iterator, functools.partial(_describe, loop, loader))
+        )
+
     # These read one batch ahead and copy to the device, so the DataLoader inside doesn't show the steps.
-    for wrapper in (loaders.DataLoaderShard, loaders.DataLoaderDispatcher):
-        loop.monitor.patches.wrap(wrapper, "__iter__", functools.partial(_iterate_prepared, loop))
-    hooks.time_as(TRANSFER, loaders, "send_to_device")
-    accelerator = sys.modules["accelerate"].Accelerator
-    for name in ("save_state", "save_model", "save"):
-        hooks.time_as(CHECKPOINT, accelerator, name)
-    hooks.time_as(OPTIMIZER, accelerator, "clip_grad_norm_")
+    for row in (patch_table.SHARD_ITER, patch_table.DISPATCHER_ITER):
+        patches.apply(row, Observer(lambda args, kwargs: args[0], batches))
+    for row in (patch_table.ACCELERATE_COPY, patch_table.ACCELERATE_SAVE, patch_table.ACCELERATE_CLIP):
+        hooks.time(row)
     if isinstance(loop, InferredLoop):
-        loop.monitor.patches.wrap(accelerator, "log", functools.partial(_log, hooks, loop))
+        timing = loop.monitor.timing(OTHER, "accelerator.log")
+        patches.apply(
+            patch_table.ACCELERATE_LOG, timing._replace(before=functools.partial(_before_log, loop, timing))
+        )
 
 
-def _iterate_prepared(loop: Loop, original: Function, loader: Any) -> Iterator[Any]:
-    def describe(visit: Visit) -> None:
-        facts = loop.monitor.facts
-        facts.update(non_blocking=bool(getattr(loader, "_non_blocking", False)))
-        if loop.infers_forward:
-            facts.update(framework="accelerate")
-        if visit.loader is not None and type(loader).__name__ == "DataLoaderDispatcher":
-            visit.loader.settings = replace(visit.loader.settings, distribution="dispatched")
-
-    return loop.batches(original(loader), describe)
+def _describe(loop: Loop, loader: Any, visit: Visit) -> None:
+    facts = loop.monitor.facts
+    facts.update(non_blocking=bool(attributes(loader).get("_non_blocking")))
+    if loop.infers_forward:
+        facts.update(framework="accelerate")
+    if visit.loader is not None and type(loader).__name__ == "DataLoaderDispatcher":
+        visit.loader.settings = replace(visit.loader.settings, distribution="dispatched")
 
 
-def _log(
-    hooks: TorchHooks,
-    loop: InferredLoop,
-    original: Function,
-    accelerator: Any,
-    values: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def _before_log(loop: InferredLoop, timing: Observer, args: Args, kwargs: Kwargs) -> Any:
     """Our scalars ride on the user's own call, which keeps their trackers' steps in order."""
     monitor = loop.monitor
-    step = args[0] if args else kwargs.get("step")
+    values, step = argument(args, kwargs, 1, "values"), argument(args, kwargs, 2, "step")
     if type(step) is int:  # a resumed run counts on from where it was
         loop.axis_offset = max(loop.axis_offset, step - monitor.updates - 1)
     if isinstance(values, dict) and (scalars := monitor.take_scalars()):
-        values = {**values, **scalars}
-    return hooks.timed(OTHER, "accelerator.log", original)(accelerator, values, *args, **kwargs)
+        if len(args) > 1:
+            args = (args[0], {**values, **scalars}, *args[2:])
+        else:
+            kwargs = {**kwargs, "values": {**values, **scalars}}
+    return Instead(timing.before(args, kwargs), args, kwargs)
 
 
 def _watch_fabric(hooks: TorchHooks) -> None:
     for package in ("lightning.fabric", "lightning_fabric"):
-        fabric = getattr(sys.modules.get(package), "Fabric", None)
-        hooks.time_as(TRANSFER, sys.modules.get(f"{package}.wrappers"), "move_data_to_device")
-        hooks.time_as(CHECKPOINT, fabric, "save")
-        hooks.time_as(OTHER, fabric, "log_dict", "fabric.log")
+        if fabric := getattr(sys.modules.get(package), "Fabric", None):
+            hooks.time(patch_table.FABRIC_COPY, sys.modules[f"{package}.wrappers"])
+            hooks.time(patch_table.FABRIC_SAVE, fabric)
+            hooks.time(patch_table.FABRIC_LOG, fabric, "fabric.log")

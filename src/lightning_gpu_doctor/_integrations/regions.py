@@ -8,8 +8,8 @@ import time
 from typing import Any
 
 from .._probes import cuda
+from .._probes.compiler import is_tracing
 from .._probes.notes import RegionTime
-from .._probes.patches import is_tracing
 from . import session
 
 _LONGEST_NAME = 80
@@ -23,6 +23,9 @@ class region(contextlib.ContextDecorator):
             raise TypeError(f"a region's name must be a string, not {name!r}")
         self._name = name
         self._open: list[tuple[Any, float, int | None]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._name,)  # a decorated function may be pickled while it runs
 
     def __enter__(self) -> None:
         if is_tracing() or session.current is None:

@@ -7,6 +7,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,8 +16,10 @@ from .._monitor import console
 from .._monitor.monitor import Monitor
 from .._monitor.options import Options
 from .._probes.guard import cause_of
+from .._probes.interruptions import is_interruption
 from .._records.measurements import Framework, Measurements
 from .._records.report import Report
+from . import outer
 from .loops import Loop
 
 
@@ -63,7 +66,8 @@ class Session:
 
     def __init__(self, monitor: Monitor, subject: object) -> None:
         self.monitor = monitor
-        self.subject = subject  # the trainer, accelerator or `watch`
+        # The trainer, accelerator or `watch`. A script may drop one to free its model while the run is open.
+        self.subject = weakref.ref(subject)
         self.loop: Loop | None = None
         self.before_finish: Callable[[], None] = lambda: None
         self.yields = True  # whether a later run may end this one, which may have been abandoned
@@ -73,9 +77,10 @@ class Session:
         global current
         if current is not self:
             return
-        current, monitor = None, self.monitor
-        _forget_exit()
+        monitor = self.monitor
         try:
+            current = None
+            _forget_exit()
             if monitor.live:
                 monitor.guard.run("finding the last step", self.before_finish)
             if (self.optional or for_another) and not monitor.begun:
@@ -83,19 +88,19 @@ class Session:
             else:
                 monitor.finish(error)
         except Exception as failure:
-            monitor.guard.run("restoring what was patched", monitor.patches.undo)
+            if is_interruption(failure):
+                raise
             console.warn(f"GPU Doctor could not finish its report ({cause_of(failure)}).")
+        finally:
+            monitor.abandon()
         if monitor.begun:
-            for outer in outer_doctors:
-                outer._monitor = monitor
-        if not for_another and outer_doctors and self.subject is not outer_doctors[-1]:
-            outer_doctors[-1]._resume()
+            for doctor in outer.doctors:
+                doctor._monitor = monitor
+        if not for_another and outer.doctors and self.subject() is not outer.doctors[-1]:
+            outer.doctors[-1]._resume()
 
 
 current: Session | None = None
-# The doctors of `watch` and `gpudoctor run`. They report, and lend options to, any run inside them.
-outer_doctors: list[Doctor] = []
-on_start: list[Callable[[Session], None]] = []
 _exit_finalizer: Any = None
 
 
@@ -104,8 +109,10 @@ def start(
 ) -> Session | None:
     """Start watching `subject`. Returns None if another doctor does so already, or it can't be done."""
     global current
+    for prepare in outer.before_start:
+        prepare()
     if current is not None:
-        if current.subject is subject:
+        if current.subject() is subject:
             doctor._monitor = current.monitor
             return None
         if not current.yields or _runs_on_another_thread(current.monitor):
@@ -113,22 +120,24 @@ def start(
             return None
         current.finish(for_another=True)
     options, monitor = doctor._options, None
-    for outer in reversed(outer_doctors):
-        options = options.over(outer._options)
+    for around in reversed(outer.doctors):
+        options = options.over(around._options)
     try:
         monitor = Monitor(options, framework)
         current = session = Session(monitor, subject)
         install(session)
-        for callback in on_start:
+        for callback in outer.on_start:
             callback(session)
         _finish_at_exit()
-    except Exception as error:
+    except BaseException as error:
         current = None
         if monitor is not None:
-            monitor.guard.run("stopping", monitor.stop)
+            monitor.abandon()
+        if is_interruption(error):
+            raise
         console.warn(f"GPU Doctor could not start ({cause_of(error)}). Training is not affected.")
         return None
-    for watching in (doctor, *outer_doctors):
+    for watching in (doctor, *outer.doctors):
         if not (session.optional and watching._monitor and watching._monitor.begun):
             watching._monitor = monitor
     return session

@@ -7,9 +7,10 @@ import sys
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from .._probes.patches import Function
+from .._probes import patch_table
+from .._probes.patches import Args, Kwargs, Observer, argument
 from .._probes.timeline import Visit
-from .._records.names import CHECKPOINT, FORWARD, OTHER, TRANSFER, VALIDATION
+from .._records.names import FORWARD, VALIDATION
 from . import plain, session
 from .frameworks import base_classes
 from .loops import Loop
@@ -20,11 +21,6 @@ if TYPE_CHECKING:
     _Callback = object
 else:
     (_Callback,) = base_classes("TrainerCallback", "transformers", "transformers.trainer_callback")
-
-_TIMED_EVENTS = (
-    "on_epoch_begin on_step_begin on_substep_end on_pre_optimizer_step on_optimizer_step on_step_end "
-    "on_log on_evaluate on_save on_epoch_end"
-)
 
 
 def _calling_trainer() -> Any:
@@ -47,57 +43,60 @@ class _Training:
         self.monitor = monitor = started.monitor
         self._args = args
         loop = Loop(monitor)
-        self._hooks = hooks = TorchHooks(started, loop)
+        hooks = TorchHooks(started, loop)
         monitor.find_log_dir = self._log_dir
         monitor.facts.declared_precision = "bf16" if args.bf16 else "fp16" if args.fp16 else None
         monitor.facts.update(validates_each_epoch=getattr(args, "eval_strategy", None) == "epoch")
         monitor.guard.run("watching Accelerate", plain.watch_accelerate, hooks, loop)
         kind, patches = type(trainer), monitor.patches
-        patches.wrap(kind, "training_step", self._training_step)
-        patches.wrap(kind, "evaluate", self._evaluate)
-        patches.wrap(kind, "log", self._log)
-        for name in ("_run_epoch", "get_batch_samples", "_maybe_log_save_evaluate"):
-            patches.wrap_if_present(kind, name, self._ending_on_error)
-        hooks.time_as(TRANSFER, kind, "_prepare_inputs")
-        for name in ("_save_checkpoint", "save_model"):
-            hooks.time_as(CHECKPOINT, kind, name)
+        patches.apply(patch_table.TRAINER_STEP, Observer(self._before_step, self._after_step), kind)
+        patches.apply(
+            patch_table.TRAINER_EVALUATE, Observer(self._before_evaluate, self._after_evaluate), kind
+        )
+        patches.apply(patch_table.TRAINER_LOG, Observer(self._before_log), kind)
+        patches.apply(
+            patch_table.TRAINER_ERROR, Observer(lambda args, kwargs: True, self._end_on_error), kind
+        )
+        hooks.time(patch_table.TRAINER_COPY, kind)
+        hooks.time(patch_table.TRAINER_SAVE, kind)
         for callback in trainer.callback_handler.callbacks:
-            if not isinstance(callback, GPUDoctorTrainerCallback):
-                for event in _TIMED_EVENTS.split():
-                    if getattr(type(callback), event, None) is not getattr(_Callback, event, None):
-                        hooks.time_as(OTHER, type(callback), event, type(callback).__name__)
+            for event in patch_table.TRAINER_CALLBACK.names.split():
+                overrides = getattr(type(callback), event, None) is not getattr(_Callback, event, None)
+                if overrides and not isinstance(callback, GPUDoctorTrainerCallback):
+                    hooks.time_by_class(patch_table.TRAINER_CALLBACK, callback, event)
 
     def _log_dir(self) -> str | None:
         folder = plain.open_writer_folder() or self._args.output_dir
         return os.fspath(folder) if folder else None
 
-    def _ending_on_error(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def _end_on_error(self, token: object, result: object, error: BaseException | None) -> None:
         """The Trainer tells its callbacks of no exception."""
-        try:
-            return function(*args, **kwargs)
-        except BaseException as error:
+        if error is not None:
             self.session.finish(error)
-            raise
 
-    def _training_step(self, original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.monitor.note_batch(args[1] if len(args) > 1 else kwargs.get("inputs"))
-        timed = self._hooks.timed(FORWARD, None, original)
-        return self._ending_on_error(timed, trainer, *args, **kwargs)
+    def _before_step(self, args: Args, kwargs: Kwargs) -> int:
+        self.monitor.note_batch(argument(args, kwargs, 2, "inputs"))
+        return self.monitor.timeline.enter(FORWARD)
 
-    def _evaluate(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def _after_step(self, depth: int, result: object, error: BaseException | None) -> None:
+        self.monitor.timeline.leave(depth)
+        self._end_on_error(depth, result, error)
+
+    def _before_evaluate(self, args: Args, kwargs: Kwargs) -> bool | None:
         timeline = self.monitor.timeline
-        outer = timeline.within
-        timeline.set_within(outer or Visit(VALIDATION))
-        try:
-            return original(*args, **kwargs)
-        finally:
-            timeline.set_within(outer)
+        if timeline.within is not None:
+            return None
+        timeline.set_within(Visit(VALIDATION))
+        return True
 
-    def _log(self, original: Function, trainer: Any, logs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _after_evaluate(self, *call: object) -> None:
+        self.monitor.timeline.set_within(None)
+
+    def _before_log(self, args: Args, kwargs: Kwargs) -> None:
         """Our scalars ride on the Trainer's own call, which keeps its loggers' steps in order."""
-        if "loss" in logs and (scalars := self.monitor.take_scalars()):
+        logs = argument(args, kwargs, 1, "logs")
+        if isinstance(logs, dict) and "loss" in logs and (scalars := self.monitor.take_scalars()):
             logs.update(scalars)
-        return original(trainer, logs, *args, **kwargs)
 
 
 class GPUDoctorTrainerCallback(Doctor, _Callback):

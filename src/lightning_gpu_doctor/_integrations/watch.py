@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from .._probes.loaders import STEP_FINDER
-from . import plain, session
+from . import outer, plain, session
 from .loops import InferredLoop
 from .session import Doctor, Session
 
@@ -28,8 +28,8 @@ class watch(Doctor):
         current = session.current
         if current is None or current.optional:
             self._start(optional=False)
-            session.outer_doctors.append(self)
             self._entered = True
+            outer.doctors.append(self)
         else:  # another doctor watches this loop already
             self._monitor = current.monitor
             current.monitor.options = self._options.over(current.monitor.options)
@@ -39,9 +39,11 @@ class watch(Doctor):
         if not self._entered:
             return
         self._entered = False
-        if (current := self._session()) is not None:
-            current.finish(error)
-        session.outer_doctors.remove(self)
+        try:
+            if (current := self._session()) is not None:
+                current.finish(error)
+        finally:
+            outer.doctors.remove(self)
 
     def step(self) -> None:
         """Say that a training step has just ended. From the first call on, only this ends steps."""
@@ -55,7 +57,9 @@ class watch(Doctor):
 
     def _session(self) -> Session | None:
         current = session.current
-        return current if current and (current.subject is self or current.monitor is self._monitor) else None
+        return (
+            current if current and (current.subject() is self or current.monitor is self._monitor) else None
+        )
 
     def _loop(self) -> InferredLoop | None:
         current = self._session()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 
 from .._probes import stacks
 from .._probes.guard import Guard
@@ -15,6 +17,7 @@ from .._probes.loader_log import LoaderBook
 from .._probes.notes import Readings
 from .._probes.recorder import Recorder
 from .._probes.scheduler import RunQueue
+from .._probes.threads import Thread
 from .._probes.timeline import Step, Timeline
 from .._records import names
 from .._records.window import Window
@@ -28,15 +31,17 @@ _LONGEST_NAP_S = 1.0
 _QUICKEST_TO_BLAME_S = 0.0015
 # Beyond this backlog, folding stops making way for training, so that memory stays bounded.
 _MOST_BACKLOG_STEPS = 2000
+_MOST_KEPT_STEPS = 20_000  # should the thread be gone
+_LOCK_TIMEOUT_S = 10.0
 
 
 class Collector:
     """Create it on the training thread."""
 
     def __init__(self, timeline: Timeline, guard: Guard, cost: OwnCost) -> None:
-        self.inbox: deque[Step] = deque()
+        self.inbox: deque[Step] = deque(maxlen=_MOST_KEPT_STEPS)
         self.new_windows: deque[Window] = deque(maxlen=512)  # for the curves
-        self.lock = threading.Lock()  # held while the recorder, the sites or the book change
+        self._lock = threading.RLock()  # a signal handler may ask for the report while it is held
         self.sites = SiteTable()
         self.book = LoaderBook(self.sites)
         self.recorder = Recorder(self.sites, timeline.mark.host_s, self.new_windows.append)
@@ -48,23 +53,36 @@ class Collector:
         self._training_since_s: float | None = None
         self._due_s = dict.fromkeys(_CHORE_GAPS, 0.0)
         self._stop = threading.Event()
-        self._thread = threading.Thread(
-            target=guard.run, args=("sampling", self._run), name="gpu-doctor-collector", daemon=True
-        )
+        self._thread = Thread(lambda: guard.run("sampling", self._run))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held while the recorder, the sites or the book change.
+
+        Its holder may be in a finalizer of the user's, or left behind by a fork, so the wait has an end.
+        """
+        if not self._lock.acquire(timeout=_LOCK_TIMEOUT_S):
+            raise RuntimeError("another of the doctor's threads is stuck")
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     def age_s(self) -> float:
         """Since the end of the first step."""
         return 0.0 if self._training_since_s is None else time.perf_counter() - self._training_since_s
 
     def start(self) -> None:
-        if self._thread.ident is None and not self._stop.is_set():
+        if not self._thread.started and not self._stop.is_set():
             self._thread.start()
+
+    def abandon(self) -> None:
+        self._stop.set()
 
     def stop(self) -> None:
         """Stop sampling. Call it before the last step is cut, so that its notes are not lost."""
         self._stop.set()
-        if self._thread.is_alive():
-            self._thread.join(2.0)
+        self._thread.join(2.0)
         if self.sampler:
             self._guard.run("closing the stack sampler", self.sampler.close)
         if self._training_since_s is not None:
@@ -74,7 +92,7 @@ class Collector:
     def fold(self, pace: Pacer | None = None) -> None:
         inbox = self.inbox
         while inbox:
-            with self.lock:
+            with self.locked():
                 for _ in range(min(16, len(inbox))):
                     step = inbox.popleft()
                     self._cost.marks += len(step.marks)

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import select
 import shutil
 import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TextIO
+from typing import Any, TextIO
+
+from .._probes.interruptions import tolerating
+
+_LONGEST_WAIT_MS = 1000
 
 
 class GPUDoctorWarning(UserWarning):
@@ -29,7 +35,7 @@ def _beside_progress_bars() -> Iterator[None]:
     bars = tqdm is not None and len(tqdm._instances) > 0
     with tqdm.external_write_mode(file=sys.stderr) if tqdm and bars else contextlib.nullcontext():
         if bars and not _stream().isatty():
-            _stream().write("\n")  # in a log file, a bar's line has no end
+            _write("\n")  # in a log file, a bar's line has no end
         yield
 
 
@@ -38,11 +44,37 @@ def width() -> int:
 
 
 def say(text: str) -> None:
-    with contextlib.suppress(Exception), _beside_progress_bars():  # the stream may be closed or absent
-        stream = _stream()
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        stream.write(text.encode(encoding, errors="replace").decode(encoding) + "\n")
+    with tolerating(Exception):  # the stream may be closed or absent
+        if _takes_text():
+            with _beside_progress_bars():
+                _write(text + "\n")
+
+
+def _takes_text() -> bool:
+    """Writing to a dead pipe kills a script that has restored SIGPIPE, and a full one would hold it up."""
+    descriptor = 2  # what an object of the script's own is likely to write to
+    with tolerating(Exception):
+        descriptor = _stream().fileno()
+    if not hasattr(select, "poll"):
+        return True
+    poll = select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    return [events for _, events in poll.poll(_LONGEST_WAIT_MS)] in ([select.POLLOUT], [select.POLLNVAL])
+
+
+def _write(text: str) -> None:
+    """Past the buffer: Python exits with 120 if text that could not be sent is still in there."""
+    stream: Any = _stream()
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    data = text.encode(encoding, errors="replace")
+    if type(stream) is not io.TextIOWrapper:
+        stream.write(data.decode(encoding))
         stream.flush()
+        return
+    stream.flush()
+    file: Any = getattr(stream.buffer, "raw", stream.buffer)
+    while data and (written := file.write(data)):
+        data = data[written:]
 
 
 def warn(text: str) -> None:
@@ -50,8 +82,15 @@ def warn(text: str) -> None:
     for action, message, category, _, _ in warnings.filters:
         if category is GPUDoctorWarning and action == "ignore" and (message is None or message.match(text)):
             return
-    with contextlib.suppress(Exception), _beside_progress_bars():  # the user's showwarning may raise
-        warnings.showwarning(GPUDoctorWarning(text), GPUDoctorWarning, "gpu_doctor", 0)
+    warning = (GPUDoctorWarning(text), GPUDoctorWarning, "gpu_doctor", 0)
+    with tolerating(Exception):  # the user's `showwarning` may raise
+        if getattr(warnings.showwarning, "__module__", None) in ("warnings", "_py_warnings"):
+            warnings.showwarning(*warning, shown := io.StringIO())  # empty if warnings are being recorded
+            if shown.getvalue():
+                say(shown.getvalue().removesuffix("\n"))
+        elif _takes_text():
+            with _beside_progress_bars():
+                warnings.showwarning(*warning)
 
 
 class Outbox:

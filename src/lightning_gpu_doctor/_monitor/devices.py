@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from .._probes import cuda
+from .._probes.batches import unobserved
 from .._probes.device_clock import DeviceClock
 from .._probes.gpu_memory import GpuMemoryProbe
 from .._probes.guard import Guard
 from .._probes.notes import Readings
 from .._probes.nvml import Nvml
+from .._probes.threads import Thread
 from .._probes.timeline import Mark, Step, Timeline
 from .._records.measurements import Card
 from .own_cost import OwnCost
@@ -45,8 +47,7 @@ class DeviceWatch:
         self._clock: DeviceClock | None = None
         self._nvml: Nvml | None = None
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._guard.run, args=(_NVML, self._read_nvml), daemon=True)
-        self._thread.name = "gpu-doctor-nvml"
+        self._thread = Thread(lambda: guard.run(_NVML, self._read_nvml))
 
     @property
     def emits_nvtx(self) -> bool:
@@ -54,7 +55,8 @@ class DeviceWatch:
 
     def notice(self, tensor: Any) -> None:
         """Take the device of a loss or a parameter. The first accelerator seen is the run's."""
-        kind, index = cuda.device_of(tensor)
+        with unobserved():
+            kind, index = cuda.device_of(tensor)
         if self.kind != "cpu" or kind in ("cpu", "meta"):
             return
         self.kind = kind
@@ -121,10 +123,12 @@ class DeviceWatch:
     def start_sampling(self) -> None:
         self._thread.start()
 
+    def abandon(self) -> None:
+        self._stop.set()
+
     def stop_sampling(self) -> None:
         self._stop.set()
-        if self._thread.is_alive():
-            self._thread.join(1.0)
+        self._thread.join(1.0)
         # On a CPU nothing is missing, and a driver that is asleep can take seconds to start.
         if self._thread.is_alive() and self.kind == "cuda":
             self._guard.complain(_NVML, "NVML stopped answering, so GPU figures are missing from then on.")

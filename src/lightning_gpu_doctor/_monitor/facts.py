@@ -26,7 +26,6 @@ class Facts:
         self.shapes: tuple[tuple[int, ...], ...] = ()
         self.batch_bytes: int | None = None
         self.loss_due_s = 0.0  # when `note_loss` is wanted again
-        self._is_flat = True
         self._names: list[str] = []
         self._setup = Setup(framework)
         self._graph_precision: str | None = None
@@ -38,17 +37,14 @@ class Facts:
         self._setup = replace(self._setup, **fields)
 
     def note_batch(self, batch: Any) -> None:
-        if self._is_flat:
-            try:
-                if batches.flat_shapes(batch) == self.shapes:
-                    return
-            except (TypeError, RuntimeError):
-                self._is_flat = False
-        parts = batches.arrays(batch, _MOST_SHAPES)
-        shapes = tuple([part.shape for _, part in parts])
-        if shapes != self.shapes:
-            self.shapes, self._names = shapes, [name for name, _ in parts]
-            self.batch_bytes = batches.byte_count(parts) or None
+        with batches.unobserved():
+            if batches.flat_shapes(batch, _MOST_SHAPES) == self.shapes:
+                return
+            parts = batches.arrays(batch, _MOST_SHAPES)
+            shapes = tuple([batches.shape_of(part) for _, part in parts])
+            if shapes != self.shapes:
+                self.shapes, self._names = shapes, [name for name, _ in parts]
+                self.batch_bytes = batches.byte_count(parts) or None
 
     def note_loss(self, loss: Any) -> None:
         now_s = time.perf_counter()
@@ -57,7 +53,8 @@ class Facts:
         self._modes.update(setup.debug_modes())
         if now_s >= self._precision_due_s:
             self._precision_due_s = now_s + _PRECISION_EVERY_S
-            self._graph_precision = setup.precision_of_graph(loss) or self._graph_precision
+            with batches.unobserved():
+                self._graph_precision = setup.precision_of_graph(loss) or self._graph_precision
             self.update(torch_threads=torch.get_num_threads(), cudnn_benchmark=torch.backends.cudnn.benchmark)
 
     def note_optimizer(self, optimizer: Any) -> None:

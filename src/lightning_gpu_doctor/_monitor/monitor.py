@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import threading
@@ -14,10 +13,11 @@ from typing import Any
 import torch
 
 from .._outputs import terminal
-from .._probes.guard import Guard
+from .._probes.compiler import hide_from_compiler
+from .._probes.guard import Guard, cause_of
 from .._probes.interpreter import CollectionProbe, CompileProbe
 from .._probes.loaders import LoaderProbe, Loop
-from .._probes.patches import Patches, hide_from_compiler
+from .._probes.patches import Observer, Patches
 from .._probes.recorder import DROPPED
 from .._probes.timeline import Step, Timeline
 from .._records.measurements import Framework, Machine, Measurements
@@ -34,6 +34,7 @@ from .publisher import Publisher
 # A quicker step has hardly compiled anything, so few of those ask.
 _QUICKEST_COMPILE_S = 0.04
 _STEPS_A_COMPILE_POLL = 32
+_COLLECTIONS = "watching garbage collection"
 _count_graph_nodes: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", int)
 
 
@@ -54,7 +55,7 @@ class Monitor:
         self._outbox = console.Outbox()
         self._cost = OwnCost()
         self.guard = Guard(self._outbox.warn)
-        self.patches = Patches()
+        self.patches = Patches(self.guard, self.thread_id)
         self.facts = Facts(framework)
         self.timeline = Timeline(self._on_first_step)
         self.collector = Collector(self.timeline, self.guard, self._cost)
@@ -66,6 +67,7 @@ class Monitor:
             self.guard.run, "reading the batch's shapes", self.facts.note_batch
         )
         self._compiles = self.guard.run("watching torch.compile", CompileProbe, self.timeline)
+        self._collections: CollectionProbe | None = None
         self._graph_nodes = _count_graph_nodes()
         self._has_optimizer = self._finished = False
         self._error: str | None = None
@@ -81,7 +83,14 @@ class Monitor:
             self.timeline, self.collector.book, self.collector.runqueue, self.guard, sampling
         )
         self.guard.run("the DataLoader probe", loaders.install, self.patches, loop)
-        self.guard.run("watching garbage collection", CollectionProbe, self.timeline, self.patches)
+        self._collections = self.guard.run(_COLLECTIONS, CollectionProbe, self.timeline, self.patches)
+        if self._collections and self.collector.sampler:
+            self.collector.sampler.collected_at = self._collections.ran_at
+
+    def timing(self, phase: str, span: str | None = None) -> Observer:
+        """Counts the calls that it hears of as a phase."""
+        enter, leave = self.timeline.enter, self.timeline.leave
+        return Observer(lambda args, kwargs: enter(phase, span), lambda depth, result, error: leave(depth))
 
     @property
     def report(self) -> Report:
@@ -126,6 +135,8 @@ class Monitor:
         is_slow = started_s - step.marks[0].host_s > _QUICKEST_COMPILE_S
         if (is_slow or not timeline.steps % _STEPS_A_COMPILE_POLL) and self._compiles:
             self.guard.run("watching torch.compile", self._compiles.poll)
+        if self._collections and self._collections.log:
+            self.guard.run(_COLLECTIONS, self._collections.poll)
         if self.devices.on_cuda:
             self.devices.after_step()
         timeline.cut(1, (self.updates or timeline.steps + 1) if axis_step is None else axis_step)
@@ -144,20 +155,22 @@ class Monitor:
         if not self.live:
             return
         self.live = False
+        self.patches.undo()
         last = self.timeline.mark
         if last.phase is OTHER and last.within is None and last.owner is None:
             last.phase = DROPPED  # whatever the script did after training
         self.timeline.leave(1)
         self.timeline.set_within(None)
         self.timeline.enter(DROPPED)
-        self.guard.run("restoring what was patched", self.patches.undo)
+        if self._collections:
+            self.guard.run(_COLLECTIONS, self._collections.poll)
         self.devices.stop_sampling()
         self.devices.after_step(final=True)
         self.collector.stop()
         self.timeline.cut(0)
         self.devices.release()
         self.collector.fold()
-        with self.collector.lock:
+        with self.collector.locked():
             self.guard.run("the recorder", self.collector.recorder.flush)
 
     def finish(self, error: BaseException | None = None) -> None:
@@ -169,7 +182,7 @@ class Monitor:
         if error is not None:
             self._error = type(error).__name__
             if "OutOfMemory" in self._error or (
-                isinstance(error, RuntimeError) and "out of memory" in str(error)
+                isinstance(error, RuntimeError) and "out of memory" in cause_of(error)
             ):
                 self._out_of_memory_shapes = self.facts.batch_description()
         if not self.begun:
@@ -181,14 +194,20 @@ class Monitor:
             if text:
                 self._outbox.say(text)
         self._outbox.deliver()
+
+    def abandon(self) -> None:
+        """What must happen even if a run's start or end is cut short. It waits for nothing."""
+        self.live = False
+        self.patches.undo()
+        for part in (self.collector, self.devices, self._publisher):
+            part.abandon()
         self.after_step, self.find_log_dir = None, lambda: None  # they hold on to the user's model
 
     def forget_in_child(self) -> None:
         """A forked process has none of the threads, and must not report the parent's run."""
         self.live, self._finished = False, True
         self.timeline.on_mark = None
-        with contextlib.suppress(Exception):
-            self.patches.undo()
+        self.patches.undo()
 
     def _on_first_step(self, step: Step) -> None:
         """A script that only reads a few batches, and never trains, gets no thread."""
@@ -229,7 +248,7 @@ class Monitor:
 
     def _measure(self) -> Measurements:
         collector, devices, guard = self.collector, self.devices, self.guard
-        with collector.lock:
+        with collector.locked():
             startup, windows = collector.recorder.snapshot()
             sites = collector.sites.sites()
             loaders = [log.record() for log in collector.book.logs]

@@ -13,6 +13,7 @@ from .._diagnosis import curves, rank_summary
 from .._diagnosis.diagnose import diagnose
 from .._outputs import terminal
 from .._probes.guard import Guard, cause_of
+from .._probes.threads import Thread
 from .._records.measurements import Measurements
 from .._records.report import Report
 from .._records.window import no_pause
@@ -52,7 +53,7 @@ class Publisher:
         self._final: Report | None = None
         self._opened, self._stop = threading.Event(), threading.Event()
         self._ending = False
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
 
     @property
     def folder(self) -> Path | None:
@@ -67,7 +68,7 @@ class Publisher:
             self._stop.wait()
             self._guard.run("writing the last report", self._write_final)
 
-        self._thread = threading.Thread(target=run, name="gpu-doctor-publisher", daemon=True)
+        self._thread = Thread(run)
         self._thread.start()
         self._opened.wait(0.5)  # a slow folder only delays the announcement
 
@@ -108,6 +109,11 @@ class Publisher:
         if self._final is not None:
             self._guard.run("raising advisories", self._raise_warnings, self._final)
         return self._final
+
+    def abandon(self) -> None:
+        self._stop.set()
+        if self.ranks is not None:
+            self.ranks.abandon()
 
     def _open(self, log_dir: str | None, run_id: str, remark: str) -> None:
         self._writer = self._guard.run("opening the log folder", Writer, log_dir, run_id, self._guard)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import itertools
 import os
@@ -13,6 +12,8 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
+from .._probes.interruptions import tolerating
+from .._probes.threads import Thread
 from .._records.measurements import RankSummary
 from .own_cost import OwnCost, Pacer
 
@@ -80,7 +81,7 @@ class RankExchange:
         self._numbers = itertools.count()
         self._final = False
         self._wake, self._done = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="gpu-doctor-ranks", daemon=True)
+        self._thread = Thread(self._serve)
         self._thread.start()
 
     def exchange(self, summary: RankSummary | None, final: bool) -> None:
@@ -94,6 +95,10 @@ class RankExchange:
             self._thread.join(_FINAL_WAIT_S + 1)
         elif self._thread.is_alive():
             self._done.wait(5.0)
+
+    def abandon(self) -> None:
+        self._final = True
+        self._wake.set()
 
     def summaries(self) -> list[RankSummary]:
         return [letter.summary for _, letter in sorted(self._letters.copy().items())]
@@ -144,7 +149,7 @@ class RankExchange:
                 client.multi_get(keys) if keys and hasattr(client, "multi_get") else map(client.get, keys)
             )
             for rank, value in zip(group, values, strict=True):
-                with contextlib.suppress(msgspec.DecodeError):  # from another version of the doctor
+                with tolerating(msgspec.DecodeError):  # from another version of the doctor
                     self._take(rank, msgspec.msgpack.decode(value, type=Letter))
             pace()
         return any(rank not in self._letters or not self._letters[rank].final for rank in ranks)

@@ -11,6 +11,7 @@ from .._outputs import markdown, page, report_file
 from .._outputs.events import EventWriter
 from .._outputs.folder import RunFolder
 from .._probes.guard import Guard, cause_of
+from .._probes.interruptions import is_interruption, tolerating
 from .._records.report import Report
 
 _EVENTS = "writing TensorBoard events"
@@ -37,13 +38,13 @@ class Writer:
             try:
                 return RunFolder(Path(log_dir).absolute(), run_id)
             except OSError as error:
+                if is_interruption(error):
+                    raise
                 problem, fallbacks = cause_of(error), []
-        try:
-            folder = RunFolder(
-                Path(*fallbacks or [tempfile.mkdtemp(prefix="gpu_doctor_")]).absolute(), run_id
-            )
-        except OSError:
-            folder = RunFolder(tempfile.mkdtemp(prefix="gpu_doctor_"), run_id)
+        folder = None
+        with tolerating(OSError):
+            folder = RunFolder(Path(*fallbacks).absolute(), run_id) if fallbacks else None
+        folder = folder or RunFolder(tempfile.mkdtemp(prefix="gpu_doctor_"), run_id)
         self._guard.complain(
             "the log folder", f"The log folder can't be used ({problem}), so a local one is."
         )
@@ -85,6 +86,8 @@ class Writer:
             try:
                 write(*args)
             except OSError as error:  # a full disk may have room again at the next turn
+                if is_interruption(error):
+                    raise
                 self._guard.complain(
                     "the log folder", f"Writing to the log folder failed ({cause_of(error)})."
                 )

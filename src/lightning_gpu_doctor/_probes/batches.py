@@ -1,70 +1,109 @@
-"""Reads a batch's shapes, size and padding without changing it."""
+"""Reads a batch's shapes, size and padding. It runs none of the user's code, and its work is bounded."""
 
 from __future__ import annotations
 
-import dataclasses
 import re
+import sys
 from collections import UserDict
+from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 import torch
 
+from .objects import attributes, is_a, stored
+
 _MOST_PARTS = 64
 _MOST_DEPTH = 4
+_LOOKS_PER_PART = 4
+# A longer list holds things of one kind. If its first few hold no array, the rest is passed over.
+_LONGEST_MIXED_LIST = 16
+_LOOKS_AT_A_KIND = 2
+_MOST_READ_ELEMENTS = 1 << 18
+_MOST_LENGTHS = 4096
 _MASK_NAME = re.compile(r"(^|_)(attention|attn|padding|pad|input|src)_mask$|^mask$")
 _TENSOR = torch.Tensor
+
+# Inside this, neither a tensor subclass nor a mode of the user's hears of a look at a tensor.
+unobserved = torch._C.DisableTorchFunction
 
 
 def arrays(batch: Any, most: int = _MOST_PARTS) -> list[tuple[str, Any]]:
     """The tensors and NumPy arrays in tuples, dicts and dataclasses, with their names."""
-    found: list[tuple[str, Any]] = []
-    _collect(batch, "", found, most, _MOST_DEPTH)
-    return found
+    search = _Search(most)
+    search.look(batch, "", _MOST_DEPTH)
+    return search.found
 
 
-def flat_shapes(batch: Any) -> tuple[Any, ...]:
-    """A quicker way for a tensor, or a plain container of tensors. Raises TypeError for all else."""
+def flat_shapes(batch: Any, most: int) -> tuple[Any, ...] | None:
+    """A quicker way for a tensor, or a small, plain container of tensors. None for all else."""
     kind = type(batch)
     if kind is _TENSOR:
-        return (batch.shape,)
-    if kind is dict:
-        return tuple(map(_TENSOR.size, batch.values()))
-    if kind is list or kind is tuple:
-        return tuple(map(_TENSOR.size, batch))
-    raise TypeError(kind)
+        batch = (batch,)
+    elif not (kind is dict or kind is list or kind is tuple) or len(batch) > most:
+        return None
+    shapes = []
+    for part in batch.values() if kind is dict else batch:
+        if type(part) is not _TENSOR or part.is_nested:
+            return None
+        shapes.append(part.shape)
+    return tuple(shapes)
 
 
-def _collect(part: Any, name: str, found: list[tuple[str, Any]], most: int, depth: int) -> None:
-    if isinstance(part, _TENSOR):
-        if not part.is_nested:  # these have no single shape
-            found.append((name, part))
-        return
-    items: Any
-    if isinstance(part, (list, tuple)):
-        if part and isinstance(part[0], (str, int, float)) and len(part) > 16:
+class _Search:
+    def __init__(self, most: int) -> None:
+        self.found: list[tuple[str, Any]] = []
+        self._most, self._looks_left = most, _LOOKS_PER_PART * most
+
+    def look(self, part: Any, name: str, depth: int) -> None:
+        self._looks_left -= 1
+        kind = type(part)
+        if kind is str or kind is int or kind is float:
             return
-        items = zip(getattr(part, "_fields", None) or [name] * min(len(part), most), part, strict=False)
-    elif isinstance(part, dict):
-        items = dict.items(part)  # a subclass may load lazily
-    elif isinstance(part, UserDict):
-        items = part.data.items()
-    elif type(part).__name__ == "ndarray":
-        found.append((name, part))
-        return
-    elif dataclasses.is_dataclass(part) or (depth == _MOST_DEPTH and hasattr(part, "__dict__")):
-        fields = getattr(part, "__dict__", None)
-        items = (fields or {f.name: getattr(part, f.name, None) for f in dataclasses.fields(part)}).items()
-    else:
-        return
-    if depth:
-        for key, value in items:
-            if len(found) >= most:
-                return
-            _collect(value, key if isinstance(key, str) else name, found, most, depth - 1)
+        if is_a(part, _TENSOR):
+            if not _TENSOR.is_nested.__get__(part):  # these have no single shape
+                self.found.append((name, part))
+        elif kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+            self.found.append((name, part))
+        elif depth:
+            members, one_kind = _members(part, is_batch=depth == _MOST_DEPTH)
+            found_before = len(self.found)
+            for looks, (key, member) in enumerate(members):
+                barren = one_kind and looks == _LOOKS_AT_A_KIND and len(self.found) == found_before
+                if barren or len(self.found) >= self._most or self._looks_left <= 0:
+                    return
+                self.look(member, key if type(key) is str else name, depth - 1)
+
+
+def _members(part: Any, is_batch: bool) -> tuple[Iterable[tuple[Any, Any]], bool]:
+    """Through the base class's own methods, since a subclass may load lazily. And whether they are alike."""
+    base: Any
+    for base in (list, tuple):
+        if is_a(part, base):
+            names = None if type(part) is base else stored(type(part), "_fields")
+            if type(names) is tuple:
+                return zip(names, base.__iter__(part), strict=False), False
+            return zip(repeat(None), base.__iter__(part)), base.__len__(part) > _LONGEST_MIXED_LIST
+    if is_a(part, UserDict):
+        part = attributes(part).get("data")
+    if is_a(part, dict):
+        return dict.items(part), False
+    fields = next(
+        (vars(c)["__dataclass_fields__"] for c in type(part).__mro__ if "__dataclass_fields__" in vars(c)),
+        None,
+    )
+    if fields is None and not is_batch:
+        return (), False
+    return attributes(part).items() or ((name, stored(part, name)) for name in fields or ()), False
+
+
+def shape_of(part: Any) -> tuple[int, ...]:
+    shape: tuple[int, ...] = _TENSOR.size(part) if is_a(part, _TENSOR) else part.shape
+    return shape
 
 
 def byte_count(parts: list[tuple[str, Any]]) -> int:
-    return sum(p.numel() * p.element_size() if isinstance(p, _TENSOR) else p.nbytes for _, p in parts)
+    return sum(_TENSOR.numel(p) * _TENSOR.element_size(p) if is_a(p, _TENSOR) else p.nbytes for _, p in parts)
 
 
 def describe(names: list[str], shapes: tuple[tuple[int, ...], ...]) -> str:
@@ -74,10 +113,14 @@ def describe(names: list[str], shapes: tuple[tuple[int, ...], ...]) -> str:
 
 def padding_share(parts: list[tuple[str, Any]]) -> float | None:
     """The share of a batch that is padding, by its mask or its lengths. Only CPU tensors are read."""
-    tensors = [(n, p) for n, p in parts if isinstance(p, _TENSOR) and p.device.type == "cpu" and p.numel()]
+    # A profiler or a dispatch mode would count our operations as the user's.
+    if torch.autograd._profiler_enabled() or getattr(torch._C, "_len_torch_dispatch_stack", int)():
+        return None
+    plain = [(n, p) for n, p in parts if type(p) is _TENSOR and p.layout is torch.strided and p.numel()]
+    tensors = [(n, p.detach()) for n, p in plain if p.device.type == "cpu"]
     for name, mask in tensors:
-        if mask.dim() == 2 and _MASK_NAME.search(name):
-            filled = mask != 0
+        if mask.dim() == 2 and _MASK_NAME.search(name) and mask.shape[1] <= _MOST_READ_ELEMENTS:
+            filled = mask[:: 1 + mask.numel() // _MOST_READ_ELEMENTS] != 0
             real = ~filled if "pad" in name and not filled[:, 0].any() else filled  # it marks the padding
             changes = int((real[:, 1:] != real[:, :-1]).sum(1).max()) if mask.shape[1] > 1 else 0
             if changes <= 1:  # a mask for masked modelling has holes all over
@@ -87,7 +130,7 @@ def padding_share(parts: list[tuple[str, Any]]) -> float | None:
         for name, lengths in tensors:
             if (
                 lengths.dim() == 1
-                and len(lengths) == len(data)
+                and len(lengths) == len(data) <= _MOST_LENGTHS
                 and lengths.dtype in (torch.int32, torch.int64)
             ):
                 share = _padding_by_lengths(data, lengths.tolist(), named="len" in name)
@@ -106,7 +149,16 @@ def _padding_by_lengths(data: Any, lengths: list[int], named: bool) -> float | N
             return 0.0
         # Class labels can look like lengths. Real padding is constant, and what precedes it is not.
         tail, last = row.narrow(axis, shortest, length - shortest), row.narrow(axis, shortest - 1, 1)
-        filler = tail.flatten()[0]
+        tail, last = _corner(tail), _corner(last)
+        filler = tail[(0,) * tail.dim()]
         if bool((tail == filler).all()) and not bool((last == filler).all()):
             return float(1 - sum(lengths) / (len(lengths) * length))
     return None
+
+
+def _corner(values: Any) -> Any:
+    """A view that is small enough to read."""
+    while values.numel() > _MOST_READ_ELEMENTS:
+        longest = max(range(values.dim()), key=values.size)
+        values = values.narrow(longest, 0, values.size(longest) // 2)
+    return values

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from .interruptions import tolerating
+
 
 def _words(path: Path) -> list[str]:
-    try:
+    with tolerating(OSError, ValueError):
         return path.read_text().split()
-    except (OSError, ValueError):
-        return []
+    return []
 
 
 def _number(path: Path) -> int | None:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import weakref
 from typing import Any, NamedTuple
 
 import torch
 
 from .._records.measurements import Card
 
-# CUDA can't be called in a forked process, and an event's destructor calls it. So a DataLoader worker
-# that collects a finished run's garbage must find every event still in use.
-_events: weakref.WeakSet[Any] = weakref.WeakSet()
-_kept_over_fork: list[Any] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lambda: _kept_over_fork.extend(_events), after_in_parent=_kept_over_fork.clear)
+# Events are kept for good and used again by later runs, on the card that they are bound to. Their
+# destructor calls CUDA, which a forked worker may not. Nor may an event or a stream ever have a weak
+# reference: torch 2.10 to 2.12 leave it dangling, and the process crashes (pytorch#183403).
+_made: dict[tuple[object, int], list[Any]] = {}
 
 
 def device_of(tensor: Any) -> tuple[str, int]:
@@ -26,6 +22,8 @@ def device_of(tensor: Any) -> tuple[str, int]:
 class CudaEvents:
     def __init__(self, index: int) -> None:
         self._index = index
+        self._made = _made.setdefault((torch.cuda.Event, index), [])
+        self._taken = 0
         self.follow_current_stream()
 
     def follow_current_stream(self) -> None:
@@ -37,8 +35,10 @@ class CudaEvents:
 
     def record(self, event: Any | None) -> Any:
         if event is None:
-            event = torch.cuda.Event(enable_timing=True)
-            _events.add(event)
+            if self._taken == len(self._made):
+                self._made.append(torch.cuda.Event(enable_timing=True))
+            event = self._made[self._taken]
+            self._taken += 1
         event.record(self._stream)
         return event
 

@@ -38,6 +38,7 @@ class DeviceClock:
         self._events = events
         self._now = now
         self._pool: list[Any] = []
+        self._shared: Any = None  # the last event of the last step that was handed over
         self._pending: deque[Step] = deque()
         self._latest: Mark | None = None  # the last mark that got an event
         self._anchor: Mark | None = None  # the last mark that was resolved
@@ -73,6 +74,7 @@ class DeviceClock:
                 self._resolve(pending[0], timed)
             elif len(pending) <= _MOST_PENDING_STEPS:
                 break
+            self._recycle(timed)
             self._done_marks = 0
             self._unfinished_at_s.clear()
             finished.append(pending.popleft())
@@ -112,8 +114,15 @@ class DeviceClock:
                 start_s = max(start_s, self._unfinished_at_s.get(index, mark.host_s) - offset_s)
             offsets_s.append(offset_s)
         start_s = max(start_s, anchor_s - _LEAK * offsets_s[-1])
-        last = timed[-1]
-        self._pool += {id(m.event): m.event for m in timed if m.event is not last.event}.values()
         for mark, offset_s in zip(timed, offsets_s, strict=True):
             mark.device_s = start_s + offset_s
-        self._anchor = last
+        self._anchor = timed[-1]
+
+    def _recycle(self, timed: list[Mark]) -> None:
+        """No event is ever freed, so each must come back. A step's last may open the next step too."""
+        if timed:
+            used = {id(event): event for event in (self._shared, *(mark.event for mark in timed))}
+            self._shared = timed[-1].event
+            self._pool += [
+                event for event in used.values() if event is not None and event is not self._shared
+            ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
 import shutil
@@ -19,6 +18,7 @@ from .._records import names
 from .._records.measurements import Machine
 from .._records.window import CpuTotals, Window, add
 from .cgroups import Cgroups
+from .interruptions import tolerating
 from .scheduler import RunQueue
 
 
@@ -30,7 +30,7 @@ class CpuUse(Struct, gc=False):
 
 
 def _cpu_name() -> str:
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+    with tolerating(OSError), open("/proc/cpuinfo") as lines:
         return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), "")
     return platform.machine()
 
@@ -84,7 +84,7 @@ class HostProbe:
         process_s = time.process_time() - own_s
         thread_s = process_s
         if self._thread_clock is not None:
-            with contextlib.suppress(OSError):  # the training thread may have ended
+            with tolerating(OSError):  # the training thread may have ended
                 thread_s = time.clock_gettime(self._thread_clock)
         now = CpuTotals(
             seconds=time.perf_counter(),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import statistics
 import weakref
 from collections import deque
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 from .._records.measurements import Load, Loader, WorkerTotals
 from .._records.names import TRAIN
 from .._records.window import LoaderTotals, Window
+from .interruptions import tolerating
 from .lines import SiteTable
 from .loader_settings import describe
 from .loading import BatchCost, Times
@@ -158,7 +158,7 @@ class LoaderBook:
             return None
         self._turn += 1
         log, worker, pid = workers[self._turn % len(workers)]
-        with contextlib.suppress(psutil.Error, OSError, AttributeError):
+        with tolerating(psutil.Error, OSError, AttributeError):
             process = psutil.Process(pid)
             if private_bytes := process.memory_full_info().uss:
                 log.memory_bytes[worker] = private_bytes

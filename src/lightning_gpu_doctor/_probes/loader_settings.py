@@ -2,80 +2,112 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
-import types
-from typing import Any
+from collections.abc import Callable
+from itertools import islice
+from types import FunctionType
+from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
 from .._records.measurements import Loader
+from .interruptions import tolerating
+from .objects import attributes, is_a, stored
+
+T = TypeVar("T")
 
 _SPLITTING_LIBRARIES = ("datasets.", "webdataset.", "litdata.", "streaming.")
+_MOST_MEMBERS = 128  # of any one object, class or list
+_MOST_NESTED_SAMPLERS = 8
 
 
 def _unpicklable_part(loader: Any) -> str | None:
     """Found by name, because pickling a dataset to find out could copy gigabytes."""
-    dataset = loader.dataset
-    parts = {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn, "dataset": dataset}
-    parts |= {f"dataset.{name}": value for name, value in getattr(dataset, "__dict__", {}).items()}
-    for label, part in parts.items():
-        steps = getattr(part, "__dict__", {}).get("transforms")
-        for piece in [part, *(steps if isinstance(steps, list) else [])]:
-            piece = getattr(piece, "__dict__", {}).get("lambd", piece)
-            piece = piece.func if type(piece).__name__ == "partial" else piece
-            name = (piece if isinstance(piece, types.FunctionType) else type(piece)).__qualname__
+    parts = {name: stored(loader, name) for name in ("collate_fn", "worker_init_fn", "dataset")}
+    members = islice(attributes(parts["dataset"]).items(), _MOST_MEMBERS)
+    for label, part in [*parts.items(), *((f"dataset.{name}", value) for name, value in members)]:
+        steps = attributes(part).get("transforms")
+        for piece in [part, *(steps[:_MOST_MEMBERS] if type(steps) is list else [])]:
+            piece = attributes(piece).get("lambd", piece)
+            piece = piece.func if type(piece) is functools.partial else piece
+            name = (piece if type(piece) is FunctionType else type(piece)).__qualname__
             if "<lambda>" in name or "<locals>" in name:
                 return label
     return None
 
 
 def _innermost(dataset: Any) -> Any:
-    return dataset.dataset if type(dataset).__name__ == "IterableDatasetShard" else dataset
+    return stored(dataset, "dataset") if type(dataset).__name__ == "IterableDatasetShard" else dataset
 
 
 def _shards(dataset: Any) -> int | None:
     dataset = _innermost(dataset)
     if not type(dataset).__module__.startswith("datasets."):  # elsewhere the name may mean anything
         return None
-    shards = getattr(dataset, "num_shards", None) or getattr(dataset, "n_shards", None)
-    return shards if isinstance(shards, int) else None
+    return _count(getattr(dataset, "num_shards", None) or getattr(dataset, "n_shards", None))
 
 
 def _splits_by_worker(loader: Any) -> bool:
     """Whether the dataset's code, or a function that it names, asks which worker it is in."""
-    kind = type(_innermost(loader.dataset))
+    kind = type(_innermost(stored(loader, "dataset")))
     if kind.__module__.startswith(_SPLITTING_LIBRARIES):
         return True
-    members = [member for base in kind.__mro__ for member in vars(base).values()]
-    functions = [f for f in (*members, loader.worker_init_fn) if isinstance(f, types.FunctionType)]
+    members = [member for base in kind.__mro__ for member in islice(vars(base).values(), _MOST_MEMBERS)]
+    functions = [f for f in (*members, stored(loader, "worker_init_fn")) if type(f) is FunctionType]
     named = [function.__globals__.get(name) for function in functions for name in function.__code__.co_names]
-    functions += [function for function in named if isinstance(function, types.FunctionType)]
+    functions += [function for function in named if type(function) is FunctionType]
     return any("get_worker_info" in function.__code__.co_names for function in functions)
 
 
+def _start_method(loader: Any) -> str:
+    context = stored(loader, "_DataLoader__multiprocessing_context") or multiprocessing
+    return context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
+def _sampler_name(sampler: Any) -> str:
+    for _ in range(_MOST_NESTED_SAMPLERS):  # one may refer to itself
+        if not type(sampler).__name__.startswith("BatchSampler"):  # torch's, or Accelerate's around it
+            break
+        inner = (stored(sampler, name) for name in ("batch_sampler", "sampler"))
+        sampler = next((one for one in inner if one is not None and type(one) is not property), sampler)
+    return type(sampler).__name__
+
+
+def _count(value: object) -> int | None:
+    """NumPy's integers count too."""
+    is_number = type(value) is int or type(value).__module__ == "numpy"
+    return _or_else(None, int, value) if is_number else None
+
+
+def _or_else(default: T, read: Callable[[Any], T], subject: object) -> T:
+    """An odd object costs only the figure that would have come from it."""
+    with tolerating(Exception):
+        return read(subject)
+    return default
+
+
 def describe(loader: Any) -> Loader:
-    context = loader.multiprocessing_context or multiprocessing
-    start_method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    iterable = isinstance(loader.dataset, IterableDataset)
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    batch_size = loader.batch_size or getattr(sampler, "batch_size", None)
-    while type(sampler).__name__.startswith("BatchSampler"):  # torch's, or Accelerate's around it
-        sampler = getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)
-    dataset = type(loader.dataset).__name__
+    def flag(name: str) -> bool:
+        return _or_else(False, bool, stored(loader, name))
+
+    dataset, sampler = stored(loader, "dataset"), stored(loader, "batch_sampler")
+    sampler = stored(loader, "sampler") if sampler is None else sampler
+    iterable, start_method = is_a(dataset, IterableDataset), _or_else("spawn", _start_method, loader)
     return Loader(
         name="",
-        dataset=dataset,
-        num_workers=int(loader.num_workers),
-        batch_size=batch_size if isinstance(batch_size, int) else None,
-        prefetch_factor=int(loader.prefetch_factor or 2),
-        persistent_workers=bool(loader.persistent_workers),
-        pin_memory=bool(loader.pin_memory),
-        in_order=bool(getattr(loader, "in_order", True)),
+        dataset=type(dataset).__name__,
+        num_workers=_count(stored(loader, "num_workers")) or 0,
+        batch_size=_count(stored(loader, "batch_size")) or _count(stored(sampler, "batch_size")),
+        prefetch_factor=_count(stored(loader, "prefetch_factor")) or 2,
+        persistent_workers=flag("persistent_workers"),
+        pin_memory=flag("pin_memory"),
+        in_order=stored(loader, "in_order") is None or flag("in_order"),
         iterable=iterable,
-        shards=_shards(loader.dataset) if iterable else None,
-        splits_by_worker=not iterable or _splits_by_worker(loader),
-        sampler=type(sampler).__name__,
+        shards=_or_else(None, _shards, dataset) if iterable else None,
+        splits_by_worker=not iterable or _or_else(False, _splits_by_worker, loader),
+        sampler=_sampler_name(sampler),
         start_method=start_method,
-        unpicklable=None if start_method == "fork" else _unpicklable_part(loader),
-        distribution="sharded-after-loading" if dataset == "IterableDatasetShard" else None,
+        unpicklable=None if start_method == "fork" else _or_else(None, _unpicklable_part, loader),
+        distribution="sharded-after-loading" if type(dataset).__name__ == "IterableDatasetShard" else None,
     )

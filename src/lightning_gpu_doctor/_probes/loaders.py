@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import sys
-import weakref
 from collections.abc import Callable
+from multiprocessing.sharedctypes import RawValue
 from threading import get_ident
 from time import perf_counter, thread_time
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import dataloader
 
 from .._records.names import FETCH
-from . import workers
+from . import patch_table, workers
 from .guard import Guard
 from .loader_log import Fetch, Loaded, LoaderBook, Pass
-from .loading import BatchCost, MeteredFetcher
-from .patches import Function, Patches, is_tracing
+from .loading import BatchCost, BatchMeter, watch_fetchers
+from .objects import attributes, forgetting, is_a
+from .patches import Args, Kwargs, Observer, Patches, argument
 from .scheduler import RunQueue
 from .timeline import Timeline, Visit
 from .workers import WorkerStart
@@ -26,9 +28,18 @@ from .workers import WorkerStart
 STEP_FINDER = "finding the steps"
 _PART = "the DataLoader probe"
 _MOST_FETCHES_A_QUEUE_READING = 17
-_channels = itertools.count()
-# Persistent workers outlive a run, and go on sending their costs to the next.
-_channel_of: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_channel_numbers = itertools.count()
+
+
+class _Channel(NamedTuple):
+    """The way to one iterator's workers. They may outlive a run, and then serve the next."""
+
+    number: int
+    wanted: Any  # a shared flag: whether a run is listening
+    references: tuple[object, ...]
+
+
+_channels: dict[int, _Channel] = {}  # by the iterator's id
 
 
 class Loop(Protocol):
@@ -48,8 +59,9 @@ class _Watched:
     def __init__(self, visit: Visit) -> None:
         self.visit = visit
         self.iterator: Callable[[], Any] = lambda: None
-        self.sampler_s = 0.0
-        self.listening_since_s = 0.0
+        self.meter: BatchMeter | None = None  # of a loader without workers
+        self.fetcher_id = 0
+        self.sampler_s = self.listening_since_s = 0.0
         self.pin_thread_cpu_s: float | None = None
 
 
@@ -67,100 +79,102 @@ class LoaderProbe:
         self._runqueue = runqueue
         self._guard = guard
         self._sampling = sampling  # the run's age, and by how much sampling is thinned out
-        self._thread_id = get_ident()
+        self._pid, self._thread_id = os.getpid(), get_ident()
         self._iterators: dict[int, _Watched] = {}  # by id, which is quicker than a weak key
         self._fetching: _Watched | None = None  # whose `iter` or `next` is running
+        # While workers start: our `worker_init_fn`, and the attributes of the loader and of its iterator.
+        self._lent: tuple[WorkerStart, dict[str, Any], dict[str, Any]] | None = None
 
     def install(self, patches: Patches, loop: Loop) -> None:
         self._loop = loop
         patches.on_undo(self._release)
-        patches.wrap(dataloader.DataLoader, "__iter__", self._iter)
-        patches.decorate(dataloader._BaseDataLoaderIter, "__next__", self._timing_fetches)
+        patches.apply(patch_table.LOADER_ITER, Observer(self._before_iter, self._after_iter))
+        patches.apply(patch_table.LOADER_NEXT, Observer(self._before_next, self._after_next))
         self._guard.run("the worker probe", self._look_inside, patches)
 
     def _look_inside(self, patches: Patches) -> None:
-        patches.decorate(dataloader._BaseDataLoaderIter, "_next_index", self._timing_sampler)
-        patches.wrap(dataloader._MultiProcessingDataLoaderIter, "__init__", self._start_workers)
+        patches.apply(patch_table.SAMPLER_NEXT, Observer(self._before_index, self._after_index))
+        patches.apply(patch_table.WORKER_START, Observer(self._before_workers, self._after_workers))
+        watch_fetchers(patches, self._meter_of)
 
     def _release(self) -> None:
+        self._after_workers()
+        if os.getpid() == self._pid:  # a forked child lets go too, and shares the flags
+            for channel in list(_channels.values()):
+                channel.wanted.value = False
         workers.receivers.clear()
-        while self._iterators:
-            iterator = self._iterators.popitem()[1].iterator()
-            fetcher = getattr(iterator, "_dataset_fetcher", None)
-            if isinstance(fetcher, MeteredFetcher):
-                iterator._dataset_fetcher = fetcher.fetcher
+        self._iterators.clear()
 
-    def _iter(self, original: Function, loader: Any) -> Any:
-        ours = get_ident() == self._thread_id and not self._fetching
-        watched = self._guard.run(_PART, self._open, loader) if ours else None
-        if watched is None:
-            return original(loader)
-        timeline, visit = self._timeline, watched.visit
-        if self._loop.follows_fetches:
-            self._guard.run(STEP_FINDER, self._loop.before_fetch, visit)
-        depth = timeline.enter(FETCH, visit)
-        watched.listening_since_s = started_s = perf_counter()
-        self._fetching = watched
-        try:
-            iterator = original(loader)
-        finally:
-            self._fetching = None
-            timeline.note(Fetch(visit, "iter", perf_counter() - started_s, watched.sampler_s, None))
-            watched.sampler_s = 0.0
-            timeline.leave(depth)
-        self._guard.run(_PART, self._adopt, iterator, watched)
-        return iterator
-
-    def _open(self, loader: Any) -> _Watched | None:
-        visit = self._loop.open_visit()
+    def _before_iter(self, args: Args, kwargs: Kwargs) -> tuple[_Watched, int, float] | None:
+        visit = None if self._fetching else self._loop.open_visit()
         if visit is None:
             return None
-        visit.loader = Pass(loader, self._book)
-        watched = self._iterators.get(id(loader._iterator)) or _Watched(visit)  # persistent workers'
+        visit.loader = Pass(args[0], self._book)
+        persistent = self._iterators.get(id(attributes(args[0]).get("_iterator")))
+        watched = persistent or _Watched(visit)
         watched.visit = visit
-        return watched
+        if self._loop.follows_fetches:
+            self._guard.run(STEP_FINDER, self._loop.before_fetch, visit)
+        depth = self._timeline.enter(FETCH, visit)
+        watched.listening_since_s = started_s = perf_counter()
+        self._fetching = watched
+        return watched, depth, started_s
+
+    def _after_iter(self, token: tuple[_Watched, int, float], iterator: Any, error: object) -> None:
+        watched, depth, started_s = token
+        self._fetching = None
+        self._timeline.note(Fetch(watched.visit, "iter", perf_counter() - started_s, watched.sampler_s, None))
+        watched.sampler_s = 0.0
+        self._timeline.leave(depth)
+        if is_a(iterator, dataloader._BaseDataLoaderIter):  # not a subclass's own kind
+            self._adopt(iterator, watched)
 
     def _adopt(self, iterator: Any, watched: _Watched) -> None:
-        if not isinstance(iterator, dataloader._BaseDataLoaderIter):
-            return  # a subclass's own kind of iterator
-        forget = functools.partial(self._iterators.pop, id(iterator))  # the dead reference is its default
-        watched.iterator = watched.visit.loader.iterator = weakref.ref(iterator, forget)
-        self._iterators[id(iterator)] = watched
-        if iterator in _channel_of:
-            self._listen(_channel_of[iterator], watched)
+        key = id(iterator)
+        watched.iterator = watched.visit.loader.iterator = forgetting(iterator, self._iterators, key)
+        self._iterators[key] = watched
+        if channel := _channels.get(key):
+            self._listen(channel, watched)
         elif type(iterator) is dataloader._SingleProcessDataLoaderIter:
             deliver = functools.partial(self._deliver_inline, watched.visit)
-            iterator._dataset_fetcher = MeteredFetcher(iterator._dataset_fetcher, 0, self._runqueue, deliver)
+            watched.meter = BatchMeter(0, self._runqueue, deliver)
+            watched.fetcher_id = id(iterator._dataset_fetcher)
 
-    def _deliver_inline(self, visit: Visit, batch: Any, cost: BatchCost) -> Any:
+    def _meter_of(self, fetcher: Any) -> BatchMeter | None:
+        watched = self._fetching
+        return watched.meter if watched is not None and watched.fetcher_id == id(fetcher) else None
+
+    def _deliver_inline(self, visit: Visit, batch: Any, cost: BatchCost) -> None:
         self._timeline.note(Loaded(visit, cost))
-        return batch
 
-    def _start_workers(
-        self, original: Function, iterator: Any, loader: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        watched = self._fetching if get_ident() == self._thread_id else None
-        if watched is not None and watched.visit.loader.loader() is not loader:
-            watched = None  # a loader inside another's dataset or sampler
-        start = self._guard.run(_PART, self._worker_start, iterator, loader, watched) if watched else None
-        if start is None:
-            original(iterator, loader, *args, **kwargs)
-            return
-        user_function, loader.worker_init_fn = loader.worker_init_fn, start
-        try:
-            original(iterator, loader, *args, **kwargs)
-        finally:
-            loader.worker_init_fn = iterator._worker_init_fn = user_function
-
-    def _worker_start(self, iterator: Any, loader: Any, watched: _Watched) -> WorkerStart:
-        channel = _channel_of[iterator] = next(_channels)
+    def _before_workers(self, args: Args, kwargs: Kwargs) -> bool | None:
+        watched, iterator, loader = self._fetching, args[0], argument(args, kwargs, 1, "loader")
+        settings = attributes(loader)  # past any `__setattr__` of a subclass's
+        # It may be a loader inside another's dataset or sampler.
+        if watched is None or watched.visit.loader.loader() is not loader or "worker_init_fn" not in settings:
+            return None
+        key, number = id(iterator), next(_channel_numbers)
+        references = forgetting(iterator, _channels, key), forgetting(iterator, workers.receivers, number)
+        channel = _channels[key] = _Channel(number, RawValue("b"), references)
         self._listen(channel, watched)
-        weakref.finalize(iterator, workers.receivers.pop, channel, None)
         age_s, thinning = self._sampling()
-        return WorkerStart(loader.worker_init_fn, channel, age_s, thinning * max(2, loader.num_workers))
+        thinning *= max(2, watched.visit.loader.settings.num_workers)
+        start = WorkerStart(settings["worker_init_fn"], number, channel.wanted, age_s, thinning)
+        self._lent = start, settings, attributes(iterator)
+        settings["worker_init_fn"] = start
+        return True
 
-    def _listen(self, channel: int, watched: _Watched) -> None:
-        workers.receivers[channel] = lambda *arrival: self._guard.run(_PART, self._receive, watched, *arrival)
+    def _after_workers(self, *call: object) -> None:
+        if self._lent is not None:
+            start, *holders = self._lent
+            for fields, name in zip(holders, ("worker_init_fn", "_worker_init_fn"), strict=True):
+                if fields.get(name) is start:
+                    fields[name] = start.user_function
+            self._lent = None
+
+    def _listen(self, channel: _Channel, watched: _Watched) -> None:
+        workers.receivers[channel.number] = functools.partial(self._guard.run, _PART, self._receive, watched)
+        channel.wanted.value = True
 
     def _receive(self, watched: _Watched, cost: BatchCost, unpickling_started_s: float) -> None:
         now_s = perf_counter()
@@ -174,53 +188,44 @@ class LoaderProbe:
             cost.pin_s = max(pinning_s, now_s - unpickling_started_s)
         self._timeline.note(Loaded(watched.visit, cost))
 
-    def _timing_sampler(self, original: Function) -> Function:
-        def _next_index(iterator: Any) -> Any:
-            watched, started_s = self._fetching, perf_counter()
-            index = original(iterator)
-            if watched is not None and get_ident() == self._thread_id:
-                watched.sampler_s += perf_counter() - started_s
-            return index
+    def _before_index(self, args: Args, kwargs: Kwargs) -> float | None:
+        return None if self._fetching is None else perf_counter()
 
-        return _next_index
+    def _after_index(self, started_s: float, index: object, error: object) -> None:
+        if self._fetching is not None and error is None:
+            self._fetching.sampler_s += perf_counter() - started_s
 
-    def _timing_fetches(self, original: Function) -> Function:
-        timeline, loop, run, iterators = self._timeline, self._loop, self._guard.run, self._iterators
+    def _before_next(self, args: Args, kwargs: Kwargs) -> tuple[_Watched, int, float, int | None] | None:
+        watched = self._iterators.get(id(args[0]))
+        if watched is None or self._fetching:
+            return None
+        timeline, visit, ready = self._timeline, watched.visit, None
+        opened: Pass = visit.loader
+        if opened.fetched >= opened.queue_due:
+            ready = self._guard.run("the queue probe", _batches_ready, args[0], opened)
+        if self._loop.follows_fetches:
+            self._guard.run(STEP_FINDER, self._loop.before_fetch, visit)
+        # A framework's wrapper around the loader may have marked the fetch already.
+        depth = 0 if timeline.mark.owner is visit else timeline.enter(FETCH, visit)
+        watched.listening_since_s = started_s = perf_counter()
+        self._fetching = watched
+        return watched, depth, started_s, ready
 
-        def __next__(iterator: Any) -> Any:
-            watched = None if is_tracing() else iterators.get(id(iterator))
-            if watched is None or self._fetching or get_ident() != self._thread_id:
-                return original(iterator)
-            visit = watched.visit
-            opened: Pass = visit.loader
-            kind, ready = "next" if opened.fetched else "first", None
-            if opened.fetched >= opened.queue_due:
-                ready = run("the queue probe", _batches_ready, iterator, opened)
-            if loop.follows_fetches:
-                run(STEP_FINDER, loop.before_fetch, visit)
-            # A framework's wrapper around the loader may have marked the fetch already.
-            depth = 0 if timeline.mark.owner is visit else timeline.enter(FETCH, visit)
-            watched.listening_since_s = started_s = perf_counter()
-            self._fetching = watched
-            try:
-                batch = original(iterator)
-            except StopIteration:
-                kind = "end"
-                raise
-            finally:
-                self._fetching = None
-                timeline.note(Fetch(visit, kind, perf_counter() - started_s, watched.sampler_s, ready))
-                watched.sampler_s = 0.0
-                if depth:
-                    timeline.leave(depth)
-                if kind == "end":
-                    run(STEP_FINDER, loop.after_last, visit)
+    def _after_next(self, token: tuple[_Watched, int, float, int | None], batch: Any, error: object) -> None:
+        watched, depth, started_s, ready = token
+        self._fetching, timeline, loop, visit = None, self._timeline, self._loop, watched.visit
+        opened: Pass = visit.loader
+        kind = "end" if isinstance(error, StopIteration) else "next" if opened.fetched else "first"
+        timeline.note(Fetch(visit, kind, perf_counter() - started_s, watched.sampler_s, ready))
+        watched.sampler_s = 0.0
+        if depth:
+            timeline.leave(depth)
+        if error is None:
             opened.fetched += 1
             if loop.follows_fetches:
-                run(STEP_FINDER, loop.after_fetch, visit, batch)
-            return batch
-
-        return __next__
+                self._guard.run(STEP_FINDER, loop.after_fetch, visit, batch)
+        elif kind == "end":
+            self._guard.run(STEP_FINDER, loop.after_last, visit)
 
 
 def _batches_ready(iterator: Any, opened: Pass) -> int | None:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import Struct
+from torch.utils.data._utils import fetch
 
-from . import batches
+from . import batches, patch_table
+from .interruptions import tolerating
+from .objects import stored
+from .patches import Args, Instead, Kwargs, Observer, Patches, timed
 from .scheduler import RunQueue
 from .stacks import Sample
 
 # Reading a batch's contents costs more than timing it, so it is done at most this often.
 _INSPECT_EVERY_S = 0.1
 _MOST_COUNTED_PARTS = 2048
+_MOST_TIMED_SAMPLES = 65_536
 _LEAST_PAUSE_S = 0.00003
 # While a loader keeps up, most batches are only timed, and their times go with the next metered one.
 # Those at the end of a pass are lost, so a run of them stays short beside the batches made before it.
@@ -62,13 +66,31 @@ class _TimedIndices(list[Any]):
         stamps.append(time.perf_counter())
 
 
-class MeteredFetcher:
-    """Stands in for torch's dataset fetcher, and gives batches and their costs to `deliver`."""
+def _is_torchs_own(function: object) -> bool:
+    return getattr(function, "__globals__", None) is vars(fetch) and not hasattr(function, "__wrapped__")
 
-    def __init__(
-        self, fetcher: Any, worker: int, runqueue: RunQueue, deliver: Callable[[Any, BatchCost], Any]
-    ) -> None:
-        self.fetcher = fetcher
+
+def watch_fetchers(patches: Patches, meter_of: Callable[[Any], BatchMeter | None]) -> None:
+    """Have each batch timed by the meter that `meter_of(fetcher)` gives, if any."""
+
+    def observer(kind: Any) -> Observer:
+        # Somebody's own `fetch` must get the very indices and `collate_fn` that it would have got.
+        looks_inside = _is_torchs_own(kind.fetch)
+
+        def before(args: Args, kwargs: Kwargs) -> Any:
+            meter = meter_of(args[0])
+            return meter and meter.start(args, kwargs, looks_inside)
+
+        return Observer(before, BatchMeter.end)
+
+    patches.apply(patch_table.MAP_FETCH, observer(fetch._MapDatasetFetcher))
+    patches.apply(patch_table.STREAM_FETCH, observer(fetch._IterableDatasetFetcher))
+
+
+class BatchMeter:
+    """Times one fetcher's batches. `deliver` gets a batch and its cost, and may return a stand-in for it."""
+
+    def __init__(self, worker: int, runqueue: RunQueue, deliver: Callable[[Any, BatchCost], Any]) -> None:
         self.stacks: list[Sample] | None = None  # takes a worker's samples, while a batch is being made
         self._worker, self._runqueue, self._deliver = worker, runqueue, deliver
         self._times_s: list[Times] = []
@@ -78,66 +100,63 @@ class MeteredFetcher:
         self._queued_s: float | None = None
         self._unusual_s = float("inf")
         self._last: BatchCost | None = None
-        self._last_end_s = self._inspect_at_s = 0.0
-        self._times_samples = (
-            fetcher.auto_collation
-            and not hasattr(fetcher, "dataset_iter")
-            and not hasattr(type(fetcher.dataset), "__getitems__")
-            and not hasattr(type(fetcher.dataset), "__getattr__")
-        )
+        self._started_s = self._started_cpu_s = self._last_end_s = self._inspect_at_s = 0.0
+        self._times_samples: bool | None = None
+        # Of a batch that is being measured in full.
+        self._indices: _TimedIndices | None = None
+        self._collating: tuple[dict[str, Any], Any, Any] | None = None
+        self._collate_s: list[float] = []
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.fetcher, name)
-
-    def fetch(self, index: Any) -> Any:
+    def start(self, args: Args, kwargs: Kwargs, looks_inside: bool) -> BatchMeter | Instead:
+        token: BatchMeter | Instead = self
         if not self._left_in_row:
-            return self._fetch_metered(index)
-        self._left_in_row -= 1
-        batch = self._fetch_timed(index)
-        seconds, _, runqueue_s = self._times_s[-1]
-        if seconds - runqueue_s > self._unusual_s:
-            self._left_in_row = 0
-        return batch
-
-    def _fetch_timed(self, index: Any) -> Any:
+            self._may_block = True
+            if looks_inside and len(args) == 2:
+                token = Instead(self, (args[0], self._look_inside(*args)), kwargs)
         if self._may_block:  # otherwise an older reading does, as an upper bound
             self._queued_s = self._runqueue.waited_s()
-        cpu_s, started_s = time.thread_time(), time.perf_counter()
+        self._started_cpu_s, self._started_s = time.thread_time(), time.perf_counter()
         self.stacks = self._stacks
-        try:
-            batch = self.fetcher.fetch(index)
-        finally:
-            self.stacks = None
-        seconds = time.perf_counter() - started_s
-        cpu_s, runqueue_s = min(seconds, time.thread_time() - cpu_s), 0.0
+        return token
+
+    def _look_inside(self, fetcher: Any, index: Any) -> Any:
+        fields = vars(fetcher)
+        if self._times_samples is None:
+            in_bulk = any(
+                stored(fetcher.dataset, name) is not None for name in ("__getitems__", "__getattr__")
+            )
+            self._times_samples = fetcher.auto_collation and "dataset_iter" not in fields and not in_bulk
+        collate = timed(fields["collate_fn"], self._collate_s)
+        self._collating, fields["collate_fn"] = (fields, fields["collate_fn"], collate), collate
+        if self._times_samples and type(index) is list and len(index) <= _MOST_TIMED_SAMPLES:
+            index = self._indices = _TimedIndices(index)
+        return index
+
+    def end(self, batch: Any, error: BaseException | None) -> Any:
+        self.stacks = None
+        seconds = time.perf_counter() - self._started_s
+        cpu_s, runqueue_s = min(seconds, time.thread_time() - self._started_cpu_s), 0.0
+        indices, self._indices = self._indices, None
+        if self._collating is not None:
+            (fields, own, ours), self._collating = self._collating, None
+            if fields.get("collate_fn") is ours:
+                fields["collate_fn"] = own
+        if error is not None:
+            return None
         if seconds - cpu_s > _LEAST_PAUSE_S and (before_s := self._queued_s) is not None:
             self._queued_s = self._runqueue.waited_s() or before_s
             runqueue_s = min(seconds - cpu_s, self._queued_s - before_s)
         self._times_s.append((seconds, cpu_s, runqueue_s))
-        return batch
-
-    def _fetch_metered(self, index: Any) -> Any:
-        if self._times_samples and type(index) is list:
-            index = _TimedIndices(index)
-        cost = BatchCost(self._worker, self._times_s, self._last is None, stacks=self._stacks)
-        collate = self.fetcher.collate_fn
-
-        def timed_collate(samples: Any) -> Any:
-            started_s = time.perf_counter()
-            batch = collate(samples)
-            cost.collate_s = time.perf_counter() - started_s
-            return batch
-
-        self.fetcher.collate_fn, self._may_block = timed_collate, True
-        try:
-            batch = self._fetch_timed(index)
-        finally:
-            self.fetcher.collate_fn = collate
-        self._times_s, self._stacks = [], []
-        # An odd batch that can't be read costs the report a figure, and must not cost the user a run.
-        with contextlib.suppress(Exception):
-            self._plan_row(cost.times_s)
-            self._inspect(batch, index, cost)
+        if self._left_in_row:
+            self._left_in_row = 0 if seconds - runqueue_s > self._unusual_s else self._left_in_row - 1
+            return None
+        cost = BatchCost(
+            self._worker, self._times_s, self._last is None, sum(self._collate_s), stacks=self._stacks
+        )
+        self._times_s, self._stacks, self._collate_s = [], [], []
+        self._plan_row(cost.times_s)
+        with tolerating(Exception), batches.unobserved():  # an odd batch costs only these figures
+            self._inspect(batch, indices, cost)
         self._last = cost
         return self._deliver(batch, cost)
 
@@ -155,15 +174,15 @@ class MeteredFetcher:
             in_time = int(_LONGEST_ROW_S * len(times_s) / span_s)
             self._left_in_row = min(_MOST_IN_A_ROW, self._usual_batches // _MADE_FOR_EACH_IN_A_ROW, in_time)
 
-    def _inspect(self, batch: Any, index: Any, cost: BatchCost) -> None:
+    def _inspect(self, batch: Any, index: _TimedIndices | None, cost: BatchCost) -> None:
         if self._last is not None:
             cost.batch_bytes, cost.parts = self._last.batch_bytes, self._last.parts
-        if type(index) is _TimedIndices:
+        if index:
             times = [b - a for a, b in itertools.pairwise(index.stamps)]
             cost.sample_s = (times[0], sum(times) / len(times))
             slowest_s = max(times)
             slowest = index[times.index(slowest_s)]
-            cost.slowest = (slowest_s, slowest) if isinstance(slowest, int) else None
+            cost.slowest = (slowest_s, slowest) if type(slowest) is int else None
         if (started_s := time.perf_counter()) >= self._inspect_at_s:
             parts = batches.arrays(batch, _MOST_COUNTED_PARTS)
             cost.batch_bytes, cost.parts = batches.byte_count(parts), len(parts)

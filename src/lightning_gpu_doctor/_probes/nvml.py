@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import statistics
 from typing import Any
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 from .._records import names
 from .._records.measurements import Card
 from .._records.window import Gauge
+from .interruptions import tolerating
 
 _HEAT_BITS = 0x20 | 0x40
 _POWER_BITS = 0x8 | 0x80
@@ -90,7 +90,7 @@ class Nvml:
         """Like CUDA, leave out a card that is lost or that this process may not open."""
         handles = []
         for index in range(_query("nvmlDeviceGetCount") or 0):
-            with contextlib.suppress(CardLost):
+            with tolerating(CardLost):
                 handles.append(_query("nvmlDeviceGetHandleByIndex", index))
         return [handle for handle in handles if handle is not None]
 

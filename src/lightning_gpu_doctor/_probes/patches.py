@@ -1,134 +1,134 @@
-"""Temporary changes to other people's classes and modules."""
+"""Applies rows of the patch table, and takes them all back."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-import torch
+from .guard import Guard
+from .patch_table import Patch
+from .wrapper_like_importlib_bootstrap import (
+    Args,
+    Function,
+    Hook,
+    Instead,
+    Kwargs,
+    Observer,
+    UsersMethod,
+    timed,
+    wrapper_of,
+)
 
-Function = Callable[..., Any]
+__all__ = ["Args", "Instead", "Kwargs", "Observer", "Patches", "argument", "owner_of", "timed"]
 
-
-def _never() -> bool:
-    return False
-
-
-# torch.compile replaces a call to this function by True in the code that it traces.
-is_tracing: Callable[[], bool] = getattr(
-    getattr(torch, "compiler", None), "is_dynamo_compiling", None
-) or getattr(torch._utils, "is_compiling", _never)
-
-_PACKAGE = __name__.partition(".")[0]
-_ON_TRAINING_THREAD = tuple(f"{_PACKAGE}.{floor}." for floor in ("_integrations", "_monitor", "_probes"))
-_hidden_modules: set[str] = set()
-
-
-def _codes_in(thing: object, module: str) -> Iterator[CodeType]:
-    parts: list[object] = []
-    if isinstance(thing, CodeType):
-        yield thing
-        parts = list(thing.co_consts)
-    elif isinstance(thing, FunctionType) and thing.__globals__.get("__name__") == module:
-        parts = [thing.__code__]
-    elif isinstance(thing, (staticmethod, classmethod, property)):
-        parts = [thing.fget if isinstance(thing, property) else thing.__func__]
-    elif isinstance(thing, type) and thing.__module__ == module:
-        parts = list(vars(thing).values())
-    for part in parts:
-        yield from _codes_in(part, module)
+# Their classes are pickled by name. Any other may be copied whole.
+_FRAMEWORKS = ("torch", "lightning", "lightning_fabric", "pytorch_lightning", "accelerate", "transformers")
+_ABSENT = object()
 
 
-def hide_from_compiler() -> None:
-    """When compiled code falls back to Python, torch.compile takes on every frame that it calls.
-
-    This asks its C part to leave ours alone, which spares the seconds that importing the rest takes.
-    """
-    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-    if frames is None:
-        return
-    for name, module in list(sys.modules.items()):
-        if name.startswith(_ON_TRAINING_THREAD) and name not in _hidden_modules:
-            _hidden_modules.add(name)
-            for code in [code for thing in vars(module).values() for code in _codes_in(thing, name)]:
-                if hasattr(frames, "skip_code"):
-                    frames.skip_code(code)
-                else:
-                    actions = frames._FrameAction
-                    frames.set_code_exec_strategy(
-                        code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
-                    )
+def argument(args: Args, kwargs: Kwargs, position: int, name: str) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name)
 
 
-def _takes_self(member: object) -> bool:
-    return hasattr(type(member), "__get__") and not isinstance(member, (staticmethod, classmethod))
+def owner_of(row: Patch) -> Any:
+    """None unless the script has imported it."""
+    module, _, name = row.owner.partition(":")
+    return getattr(sys.modules.get(module), name, None) if name else sys.modules.get(module)
+
+
+def _decorated_cell(function: object) -> CellType | None:
+    """Where a decorator of torch's keeps the function that it calls."""
+    while isinstance(function, FunctionType):
+        names = function.__code__.co_freevars
+        if "func" in names and function.__closure__ and function.__globals__["__name__"].startswith("torch."):
+            return function.__closure__[names.index("func")]
+        function = getattr(function, "__wrapped__", None)
+    return None
+
+
+def _stored(owner: Any, name: str) -> Any:
+    return owner.cell_contents if type(owner) is CellType else vars(owner).get(name, _ABSENT)
+
+
+def _put_back(owner: Any, name: str, ours: object, before: object) -> None:
+    if _stored(owner, name) is not ours:
+        return  # somebody has wrapped or replaced ours since, and theirs stays
+    if before is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, before)
 
 
 class Patches:
-    """Applies patches and takes them all back."""
-
-    def __init__(self) -> None:
-        self.live = True
+    def __init__(self, guard: Guard, thread_id: int | None = None) -> None:
+        """With a `thread_id`, only that thread's calls are observed."""
+        self.observers: dict[Patch, Observer] = {}
+        self._guard, self._thread_id = guard, thread_id
+        self._hooks: dict[tuple[int, str], Hook] = {}
         self._undo: list[Callable[[], object]] = []
-        self._wrapped: set[tuple[int, str]] = set()
 
-    def wrap(self, owner: Any, name: str, around: Function) -> None:
-        """Have `owner.name(*args)` call `around(original, *args)`. A second call for it does nothing."""
+    def apply(self, row: Patch, observer: Observer, owner: Any = None, only: str | None = None) -> None:
+        """Have `observer` hear of the calls to the row's functions, or to the `only` one of them."""
+        owner = owner_of(row) if owner is None else owner
+        self.observers[row] = observer
+        for name in row.names.split():
+            if only in (None, name) and (row.required or callable(getattr(owner, name, None))):
+                part = f"watching `{row.owner.rpartition(':')[2]}.{name}`"
+                hook = Hook(observer, self._thread_id, functools.partial(self._guard.fail, part))
+                cell = _decorated_cell(getattr(owner, name)) if row.inside_decorator else None
+                if cell is None:
+                    self._wrap(owner, name, hook)
+                else:
+                    self._wrap(cell, "cell_contents", hook)
 
-        def make(original: Function) -> Function:
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                if is_tracing() or not self.live:
-                    return original(*args, **kwargs)
-                return around(original, *args, **kwargs)
-
-            return wrapper
-
-        self.decorate(owner, name, make)
-
-    def decorate(self, owner: Any, name: str, make: Callable[[Function], Function]) -> None:
-        """As `wrap`, with a call less for what runs in every step.
-
-        What `make(original)` returns must itself pass calls through while tracing, and once `live` is
-        false: a reference to it can outlive the run, and forked workers inherit it.
-        """
-        if (id(owner), name) in self._wrapped:
-            return
+    def _wrap(self, owner: Any, name: str, hook: Hook) -> None:
         original = getattr(owner, name)
-        if isinstance(owner, type) and not _takes_self(inspect.getattr_static(owner, name)):
-            return  # a function in its place would be called with one argument more
-        wrapper = functools.wraps(original)(make(original))
+        if is_method := isinstance(owner, type):
+            owner = next(base for base in owner.__mro__ if name in vars(base))
+        before = _stored(owner, name)
+        takes_self = hasattr(type(before), "__get__") and not isinstance(before, (staticmethod, classmethod))
+        if (id(owner), name) in self._hooks or (is_method and not takes_self):
+            return
+        wrapper: Function = functools.wraps(original)(wrapper_of(original, hook, is_method))
         if isinstance(owner, ModuleType):  # so that pickle finds the wrapper under its own name
             wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
-        self.put(owner, name, wrapper)
-        self._wrapped.add((id(owner), name))
+        elif is_method and owner.__module__.partition(".")[0] not in _FRAMEWORKS:
+            wrapper = UsersMethod(before, wrapper)
+        self._hooks[id(owner), name] = hook
+        self.on_undo(functools.partial(_put_back, owner, name, wrapper, before))
+        setattr(owner, name, wrapper)
 
-    def put(self, owner: Any, name: str, function: Function) -> None:
-        """Replace `owner.name` by a function that knows to pass calls through once `live` is false."""
-        inherited, original = name not in vars(owner), vars(owner).get(name)
+    def add_to(self, callbacks: list[Any], callback: object) -> None:
+        """Keep an entry in somebody else's list."""
 
-        def undo() -> None:
-            if vars(owner).get(name) is not function:
-                return  # somebody has wrapped ours
-            if inherited:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+        def remove() -> None:
+            callbacks[:] = [other for other in callbacks if other is not callback]
 
-        setattr(owner, name, function)
-        self.on_undo(undo)
-
-    def wrap_if_present(self, owner: Any, name: str, around: Function) -> None:
-        if callable(getattr(owner, name, None)):
-            self.wrap(owner, name, around)
+        self.on_undo(remove)
+        callbacks.append(callback)
 
     def on_undo(self, undo: Callable[[], object]) -> None:
+        """It must bear being called twice."""
         self._undo.append(undo)
 
     def undo(self) -> None:
-        self.live = False
+        """Every step is taken, even if one fails or a signal handler raises in the middle."""
+        try:
+            self._undo_rest()
+        finally:
+            self._undo_rest()
+
+    def _undo_rest(self) -> None:
+        for hook in self._hooks.values():
+            hook.cut()
+        self._hooks.clear()
+        self.observers.clear()
         while self._undo:
-            self._undo.pop()()
+            try:
+                self._undo[-1]()
+            except Exception as error:
+                self._guard.fail("restoring what was patched", error)
+            self._undo.pop()

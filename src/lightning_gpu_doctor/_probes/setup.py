@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
 import re
@@ -11,6 +10,8 @@ from collections import deque
 from typing import Any
 
 import torch
+
+from .interruptions import tolerating
 
 _PACKAGES = ("torch", "lightning", "pytorch_lightning", "accelerate", "transformers", "numpy")
 # Only these are read, so that no secret in the environment can reach a report.
@@ -61,10 +62,10 @@ def precision_of_graph(loss: Any) -> str | None:
         if node is None or node in seen:
             continue
         seen.add(node)
-        queue.extend(following for following, _ in node.next_functions)
+        queue.extend(following for following, _ in node.next_functions[:_MOST_NODES])
         if _HEAVY_NODE.search(type(node).__name__):
             found.add(None)
-            with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # older torch doesn't tell
+            with tolerating(AttributeError, IndexError, RuntimeError):  # older torch doesn't tell
                 found.add(_PRECISIONS.get(node._input_metadata[0].dtype))
         elif "Compiled" in type(node).__name__:
             found.add(None)
@@ -82,10 +83,10 @@ def precision_named(setting: object) -> str | None:
 
 def uses_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
-    with contextlib.suppress(AssertionError, AttributeError, RuntimeError):  # older torch asserts
+    with tolerating(AssertionError, AttributeError, RuntimeError):  # older torch asserts
         if matmul.fp32_precision == "tf32":  # once this setting is used, reading the older one raises
             return True
-    with contextlib.suppress(RuntimeError):
+    with tolerating(RuntimeError):
         return bool(matmul.allow_tf32)
     return False
 

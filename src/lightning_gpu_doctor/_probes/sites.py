@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+import inspect
 import linecache
 import os
 import re
 import sys
 import sysconfig
-from types import CodeType, FrameType
+from types import CodeType
 from typing import NamedTuple
 
 from .._records.advice import Location
 from .._records.measurements import Site
+from .._records.secrets import excerpt
+from .frames import Stack
+from .interruptions import tolerating
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _DEMO_FILE = os.path.join(_OWN_FOLDER, "_cli", "demo_job.py")
@@ -37,6 +40,8 @@ _CALLS = {
     "lock": re.compile(r"(?i)flock\(|lockf\(|\.acquire\(|semlock|with \S*(lock|semaphore)\S*:"),
 }
 _MOST_CACHED_LINES = 8192
+# Characters of a line. A pattern holds the GIL, and some of these take more than linear time.
+_MATCHED, _QUOTED = 400, 160
 
 
 class _Line(NamedTuple):
@@ -54,16 +59,15 @@ class SiteFinder:
         self._lines: dict[tuple[str, int, str], _Line] = {}
         self._folder = os.getcwd() + os.sep
 
-    def find(self, frame: FrameType | None) -> Site:
+    def find(self, stack: Stack) -> Site:
         user = library = loop = framework = call = None
         innermost, library_is_model, in_backward = True, False, False
-        while frame is not None and frame.f_code.co_name not in _LOOP_ENTRIES:
-            code = frame.f_code
-            origin, location, line_call, loop_line = self._describe(code, frame.f_lineno or 0)
-            frame = frame.f_back
+        for code, number, _ in stack:
+            if code.co_name in _LOOP_ENTRIES:
+                break
+            origin, location, line_call, loop_line = self._describe(code, number or 0)
             if innermost:
-                call = "gc" if code.co_name == "_on_collection" else line_call
-                innermost = False
+                call, innermost = line_call, False
             if origin == "own":
                 continue
             if origin == "framework":
@@ -92,14 +96,13 @@ class SiteFinder:
                 break
         return Site(user, library or (None if user else framework), loop, call)
 
-    def note_training_loop(self, frame: FrameType | None) -> None:
+    def note_training_loop(self, stack: Stack) -> None:
         """Remember the outermost line of the user's that this fetch came from without a call."""
-        while frame is not None:
-            is_generator = frame.f_code.co_flags & 0x20
-            if not is_generator and self._describe(frame.f_code, frame.f_lineno).origin == "user":
-                self.training_loop = (frame.f_code, frame.f_lineno)
+        # This is the training thread, so no source is read: `linecache` would swallow a TimeoutError.
+        for code, number, _ in stack:
+            if not code.co_flags & inspect.CO_GENERATOR and self._place(code.co_filename)[0] == "user":
+                self.training_loop = (code, number or 0)
                 return
-            frame = frame.f_back
 
     def _is_training_loop(self, code: CodeType, loop_line: int) -> bool:
         known = self.training_loop
@@ -120,9 +123,9 @@ class SiteFinder:
         source = linecache.getline(code.co_filename, number).strip()
         function = getattr(code, "co_qualname", code.co_name).replace(".<locals>", "")
         function = re.sub(r"\.<(genexpr|\w+comp)>", "", function)
-        call = next((name for name, pattern in _CALLS.items() if pattern.search(source)), None)
+        call = next((name for name, pattern in _CALLS.items() if pattern.search(source[:_MATCHED])), None)
         loop_line = _loop_around(code, number) if origin in ("user", "library") else 0
-        location = Location(_encodable(file), number, function, source=_encodable(source[:160]))
+        location = Location(_encodable(file), number, function, source=excerpt(source, _QUOTED))
         return _Line(origin, location, call, loop_line)
 
     def _place(self, path: str) -> tuple[str, str]:
@@ -143,7 +146,7 @@ def _encodable(text: str) -> str:
 
 
 def _cell_name(path: str) -> str | None:
-    with contextlib.suppress(AttributeError, KeyError, TypeError):
+    with tolerating(AttributeError, KeyError, TypeError):
         return " ".join(sys.modules["IPython"].get_ipython().compile.format_code_name(path))
     return None
 
@@ -153,12 +156,12 @@ def _loop_around(code: CodeType, number: int) -> int:
     lines = linecache.getlines(code.co_filename)
     if not 0 < number <= len(lines):
         return 0
-    own = lines[number - 1]
+    own = lines[number - 1][:_MATCHED]
     if code.co_name.endswith(("comp>", "genexpr>")) or _COMPREHENSION.search(own) or _LOOP_HEADER.match(own):
         return 0 if _OVER_LAYERS.search(own) else number
     indent = len(own) - len(own.lstrip())
     for above in range(number - 1, code.co_firstlineno - 1, -1):
-        text = lines[above - 1]
+        text = lines[above - 1][:_MATCHED]
         stripped = text.lstrip()
         if stripped and stripped[0] not in "#)]}" and len(text) - len(stripped) < indent:
             indent = len(text) - len(stripped)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import dis
 import os
@@ -13,8 +12,12 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from .._records.measurements import Site
 from .._records.window import LineTime
+from .frames import Stack, stack_of
+from .interruptions import tolerating
 from .sites import SiteFinder
 
 try:
@@ -32,7 +35,7 @@ except ImportError:  # only Linux counts them for each thread
 # A sampler gets the GIL when the other thread lets go of it, so pure Python would hand its samples
 # to the next torch call. A short switch interval prevents that. It is set just before each sample,
 # early enough that the wait for the GIL under the normal interval is over by then.
-_SHORT_SWITCH_S = 0.0002
+_SHORT_SWITCH_US = 203  # no round number, so that it is known for ours
 _LEAD_S = 0.006
 _DENSE_GAP_S = 0.012
 _DENSE_UNTIL_S = 2.5
@@ -46,14 +49,28 @@ _SECOND_LOOK_S = 0.00003  # the system adds some 50 microseconds to any sleep
 _INTERPRETER_ONLY = {code for name, code in dis.opmap.items() if "JUMP" in name or name == "RESUME"}
 
 _libc_holding_gil = ctypes.PyDLL(None) if sys.platform == "linux" else None
-_normal_switch_s: float | None = None
+_normal_switch_us = 5000
+
+
+def _switch_us() -> int:
+    return round(1e6 * sys.getswitchinterval())
+
+
+def _set_switch_us(microseconds: int) -> None:
+    sys.setswitchinterval((microseconds + 0.1) / 1e6)  # it is cut to whole microseconds
+
+
+def _shorten_switch_interval() -> None:
+    global _normal_switch_us
+    # A script that saved the interval during a sample, and has put that back, gets its own again.
+    if (now_us := _switch_us()) > _SHORT_SWITCH_US:
+        _normal_switch_us = now_us
+        _set_switch_us(_SHORT_SWITCH_US)
 
 
 def _restore_switch_interval() -> None:
-    global _normal_switch_s
-    if _normal_switch_s is not None and sys.getswitchinterval() < 1.01 * _SHORT_SWITCH_S:
-        sys.setswitchinterval(_normal_switch_s + 1e-7)  # it is cut to whole microseconds
-    _normal_switch_s = None
+    if _switch_us() == _SHORT_SWITCH_US:
+        _set_switch_us(_normal_switch_us)
 
 
 if hasattr(os, "register_at_fork"):
@@ -76,16 +93,20 @@ class StackSampler:
     """Create it on the thread to watch, and call `sample` on another."""
 
     def __init__(self) -> None:
+        if not getattr(sys, "_is_gil_enabled", lambda: True)():
+            raise RuntimeError("without the GIL, another thread's frames can't be read safely")
         self.sites = SiteFinder()
+        self.collected_at: Callable[[float], bool] = lambda at_s: False  # whether garbage was, just then
         self._thread_id = threading.get_ident()
         self._stat: int | None = None  # kept open: each call that opens or closes would hand the GIL over
-        with contextlib.suppress(OSError):
+        with tolerating(OSError):
             self._stat = os.open(f"/proc/self/task/{threading.get_native_id()}/stat", os.O_RDONLY)
         has_clock = hasattr(time, "pthread_getcpuclockid")
         self._cpu_clock = time.pthread_getcpuclockid(self._thread_id) if has_clock else None
         self._random = random.Random()  # the user's random state stays as it is
 
     def close(self) -> None:
+        _restore_switch_interval()
         descriptor, self._stat = self._stat, None
         if descriptor is not None:
             os.close(descriptor)
@@ -94,36 +115,37 @@ class StackSampler:
         self, mean_gap_s: float, source: object, attribute: str, idle: Callable[[float], object] = time.sleep
     ) -> Sample | None:
         """Sleep for a random gap, then sample. `source.attribute` is read at the same instant."""
-        global _normal_switch_s
         started_s = time.perf_counter()
         gap_s = mean_gap_s * self._random.uniform(0.5, 1.5)
         held_up = gap_s > _LEAD_S and self._is_held_up(idle, gap_s - _LEAD_S)
-        _normal_switch_s = sys.getswitchinterval()
-        sys.setswitchinterval(min(_normal_switch_s, _SHORT_SWITCH_S))
+        due_s = started_s + gap_s  # when the sample would be taken, if the GIL were free
+        _shorten_switch_interval()
         try:
             switches = _context_switches()
             if not held_up:
+                due_s = time.perf_counter() + min(gap_s, _LEAD_S)
                 time.sleep(min(gap_s, _LEAD_S))
-            frame = sys._current_frames().get(self._thread_id)
-            context = getattr(source, attribute)
-            if frame is None or context is None:
+            stack = stack_of(self._thread_id)
+            context, collecting = getattr(source, attribute), self.collected_at(due_s)
+            if not stack or context is None:
                 return None
             seconds = time.perf_counter() - started_s
-            position = (frame.f_code, frame.f_lasti, id(frame))
             if switches is None:
-                waited_for_gil = frame.f_code.co_code[frame.f_lasti] in _INTERPRETER_ONLY
+                code, _, instruction = stack[0]
+                waited_for_gil = code.co_code[instruction] in _INTERPRETER_ONLY
             else:
                 waited_for_gil = held_up or (_context_switches() or 0) > switches + 1  # one is the sleep
         finally:
             _restore_switch_interval()
-        site = self.sites.find(frame)
-        del frame  # it would keep the user's tensors alive
+        site = self.sites.find(stack)
         found = LineTime(seconds, 1)
-        if waited_for_gil:
+        if collecting:
+            site = replace(site, call="gc")
+        if waited_for_gil or collecting:
             found.interpreter_s = seconds
         elif self._is_asleep():
             found.blocked_s = seconds
-        elif site.loop and self._moves_on(position):
+        elif site.loop and self._moves_on(stack):
             found.brief_s = seconds
         return Sample(site, found, context)
 
@@ -137,18 +159,17 @@ class StackSampler:
 
     def _is_asleep(self) -> bool:
         # Reading releases the GIL, so a thread that only waited for it reads as running.
-        with contextlib.suppress(OSError):
+        with tolerating(OSError):
             return self._stat is not None and _says_asleep(os.pread(self._stat, _STAT_BYTES, 0))
         return False
 
-    def _moves_on(self, position: object) -> bool:
+    def _moves_on(self, stack: Stack) -> bool:
         """Whether the thread's native call ends within about a tenth of a millisecond."""
         if _libc_holding_gil is not None and self._cpu_clock is not None and self._stat is not None:
-            with contextlib.suppress(OSError):
+            with tolerating(OSError):
                 return self._stops_for_gil(_libc_holding_gil, self._cpu_clock)
         time.sleep(_SECOND_LOOK_S)
-        frame = sys._current_frames().get(self._thread_id)
-        return frame is not None and position != (frame.f_code, frame.f_lasti, id(frame))
+        return stack_of(self._thread_id) not in ([], stack)
 
     def _stops_for_gil(self, libc: ctypes.PyDLL, cpu_clock: int) -> bool:
         """Keep the GIL while the thread runs a little. If its call ends, it has to go to sleep."""

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import _DatasetKind
-
-from .loading import BatchCost, MeteredFetcher
+from .guard import Guard
+from .loading import BatchCost, BatchMeter, watch_fetchers
+from .patches import Patches
 from .scheduler import RunQueue
 from .stacks import Sample, StackSampler, interval_s
+from .threads import Thread
 
+_LONGEST_NAP_S = 0.5
+_TORCHS_LOOP = "torch.utils.data._utils.worker"
 _MOST_SAMPLES_A_BATCH = 256
 
 # In the training process: who wants the costs that arrive from each set of workers.
@@ -64,43 +65,48 @@ class _Envelope:
 
 
 class WorkerStart:
-    """Takes the place of `worker_init_fn`: runs the user's, then meters this worker's fetchers."""
+    """Takes the place of `worker_init_fn`: runs the user's, then starts this worker's probe."""
 
-    def __init__(self, user_function: Any, channel: int, run_age_s: float, thinning: float) -> None:
-        self._user_function = user_function
-        self._channel = channel
-        self._run_age_s = run_age_s
-        self._thinning = thinning
-        self._fetcher: MeteredFetcher | None = None
-        self._pool_cpu_s = self._sampler_cpu_s = self._sent_sampler_cpu_s = 0.0
+    def __init__(self, user_function: Any, *settings: Any) -> None:
+        self.user_function, self._settings = user_function, settings
+
+    def __call__(self, worker: int) -> None:
+        if self.user_function is not None:
+            self.user_function(worker)
+        guard = Guard(lambda message: None)  # a worker's streams are not ours to write to
+        guard.run("the worker probe", _WorkerProbe, guard, worker, *self._settings)
+
+
+class _WorkerProbe:
+    def __init__(
+        self, guard: Guard, worker: int, channel: int, wanted: Any, run_age_s: float, thinning: float
+    ) -> None:
+        """`wanted.value` is shared with the training process. Workers may outlive a run, and see another."""
+        self._worker, self._channel, self._wanted, self._thinning = worker, channel, wanted, thinning
+        self._run_started_s = time.perf_counter() - run_age_s
+        self._runqueue, self._sampler = RunQueue(), guard.run("the stack sampler", StackSampler)
+        self._thread: Thread | None = None
+        self._meter: BatchMeter | None = None
+        self._fetcher_id = 0
+        self._pool_cpu_s = time.process_time() - time.thread_time()
+        self._sampler_cpu_s = self._sent_sampler_cpu_s = 0.0
+        watch_fetchers(Patches(guard), self._meter_of)
 
     @property
     def stacks(self) -> list[Sample] | None:
-        return self._fetcher.stacks if self._fetcher else None
+        return self._meter.stacks if self._meter else None
 
-    def __call__(self, worker: int) -> None:
-        if self._user_function is not None:
-            self._user_function(worker)
-        # Another worker loop might look into what the fetcher returns.
-        if sys._getframe(1).f_globals.get("__name__") != "torch.utils.data._utils.worker":
-            return
-        with contextlib.suppress(Exception):
-            self._install(worker)
-
-    def _install(self, worker: int) -> None:
-        create_fetcher, runqueue = _DatasetKind.create_fetcher, RunQueue()
-        self._pool_cpu_s = time.process_time() - time.thread_time()
-
-        def create_metered(*args: Any, **kwargs: Any) -> Any:
-            fetcher = create_fetcher(*args, **kwargs)
-            # The dataset may run a DataLoader of its own, whose batches stay in this process.
-            if sys._getframe(1).f_code.co_name == "_worker_loop":
-                with contextlib.suppress(Exception):
-                    fetcher = self._fetcher = MeteredFetcher(fetcher, worker, runqueue, self._send)
-            return fetcher
-
-        _DatasetKind.create_fetcher = staticmethod(create_metered)
-        threading.Thread(target=self._sample, args=(StackSampler(),), daemon=True).start()
+    def _meter_of(self, fetcher: Any) -> BatchMeter | None:
+        # Only torch's loop puts a batch straight into the queue. Any other caller would see the envelope:
+        # a loader inside the dataset, another library's loop, or a later patch. Two frames of ours are above.
+        if not self._wanted.value or sys._getframe(3).f_globals.get("__name__") != _TORCHS_LOOP:
+            return None
+        if id(fetcher) != self._fetcher_id:  # each epoch has its own
+            self._fetcher_id, self._meter = id(fetcher), BatchMeter(self._worker, self._runqueue, self._send)
+        if self._sampler and self._thread is None:
+            self._thread = Thread(self._sample)
+            self._thread.start()
+        return self._meter
 
     def _send(self, batch: Any, cost: BatchCost) -> _Envelope:
         sampler_cpu_s = self._sampler_cpu_s
@@ -112,13 +118,18 @@ class WorkerStart:
             cost.process = (os.getpid(), tuple(cores))
         return _Envelope(self._channel, batch, cost)
 
-    def _sample(self, sampler: StackSampler) -> None:
-        started_s = time.perf_counter() - self._run_age_s
-        with contextlib.suppress(Exception):
-            while True:
-                gap_s = self._thinning * interval_s(time.perf_counter() - started_s)
-                sample = sampler.sample(gap_s, self, "stacks")
-                stacks = sample and sample.context
-                if sample and isinstance(stacks, list) and len(stacks) < _MOST_SAMPLES_A_BATCH:
-                    stacks.append(sample._replace(context=None))
-                self._sampler_cpu_s = time.thread_time()
+    def _sample(self) -> None:
+        earlier_cpu_s = self._sampler_cpu_s
+        while self._sampler and self._wanted.value:
+            gap_s = self._thinning * interval_s(time.perf_counter() - self._run_started_s)
+            sample = self._sampler.sample(gap_s, self, "stacks", self._idle)
+            stacks = sample and sample.context
+            if sample and isinstance(stacks, list) and len(stacks) < _MOST_SAMPLES_A_BATCH:
+                stacks.append(sample._replace(context=None))
+            self._sampler_cpu_s = earlier_cpu_s + time.thread_time()
+        self._thread = None  # not after a failure, so that it stays off then
+
+    def _idle(self, seconds: float) -> None:
+        end_s = time.perf_counter() + seconds
+        while self._wanted.value and (left_s := end_s - time.perf_counter()) > 0:
+            time.sleep(min(left_s, _LONGEST_NAP_S))

@@ -1,0 +1,214 @@
+"""Every change that the doctor makes to other people's code. `Patches` applies only these rows.
+
+Where there is a choice, a row is for a private function beneath the public one. Then TorchScript,
+torch.compile, pickle and `from ... import` all go on seeing the public function that they know.
+docs/patches.md is made from this file.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import NamedTuple
+
+from .._records.names import CHECKPOINT, COMMUNICATION, OPTIMIZER, OTHER, TRANSFER
+
+
+class Patch(NamedTuple):
+    under: str  # the integration that applies it
+    owner: str  # "module" or "module:object". A subclass, or Lightning's other namespace, may take its place
+    names: str  # with spaces between them. One that this version lacks is passed over, unless `required`
+    purpose: str
+    phase: str | None = None  # that its calls count as, if that is all it does
+    required: bool = False
+    inside_decorator: bool = False  # wrap what torch's own decorator calls, and leave the name alone
+    differs: str = ""  # what is not passed on as it came
+
+
+_ANY, _PLAIN, _RUN = "Any doctor", "Any doctor, but for Lightning's automatic optimization", "`gpudoctor run`"
+_LOADER, _FETCH = "torch.utils.data.dataloader", "torch.utils.data._utils.fetch"
+_PL, _HF = "lightning.pytorch", "transformers.trainer"
+_ACCELERATOR = "accelerate.accelerator:Accelerator"
+_BATCH_TIMES = (
+    "If torch's own `fetch` is beneath, it gets a list of indices and a `collate_fn` that note the time. "
+    "In a worker the batch enters torch's queue in an envelope, which unpickles as the bare batch"
+)
+_SAME_BATCHES = "A generator of the same batches is returned"
+_ONE_MORE = "`Optimizer.step` alone finds one more hook. A registered one would make compiled steps recompile"
+
+LOADER_ITER = Patch(_ANY, f"{_LOADER}:DataLoader", "__iter__", "Finds each epoch", required=True)
+LOADER_NEXT = Patch(_ANY, f"{_LOADER}:_BaseDataLoaderIter", "__next__", "Times `fetch`", required=True)
+SAMPLER_NEXT = Patch(
+    _ANY, f"{_LOADER}:_BaseDataLoaderIter", "_next_index", "Times the sampler", required=True
+)
+WORKER_START = Patch(
+    _ANY,
+    f"{_LOADER}:_MultiProcessingDataLoaderIter",
+    "__init__",
+    "Brings the probe into workers",
+    differs="For the length of the call, `worker_init_fn` is one that calls the loader's own first",
+)
+MAP_FETCH = Patch(_ANY, f"{_FETCH}:_MapDatasetFetcher", "fetch", "Times loading", differs=_BATCH_TIMES)
+STREAM_FETCH = Patch(_ANY, f"{_FETCH}:_IterableDatasetFetcher", "fetch", "Times loading", differs="As above")
+BACKWARD_ENGINE = Patch(_ANY, "torch.autograd", "_engine_run_backward", "Times `backward`")
+OLD_BACKWARD = Patch(
+    _ANY, "torch.autograd", "backward", "Times `backward`, only on a torch without the above"
+)
+SAVE = Patch(_ANY, "torch.serialization", "_save", "Times `torch.save`", CHECKPOINT)
+LEGACY_SAVE = Patch(_ANY, "torch.serialization", "_legacy_save", "Times `torch.save` in its old format")
+SAFETENSORS = Patch(
+    _ANY, "safetensors.torch", "serialize_file _flatten _flatten_as_ptr", "Times `save_file`", CHECKPOINT
+)
+SHARDED_SAVE = Patch(
+    _ANY, "torch.distributed.checkpoint.state_dict_saver", "_save_state_dict", "Times `save`", CHECKPOINT
+)
+COLLECTIVES = Patch(
+    _ANY,
+    "torch.distributed",
+    "all_gather all_gather_into_tensor all_gather_object all_gather_single all_reduce all_to_all "
+    "all_to_all_single barrier broadcast broadcast_object_list gather gather_object recv reduce "
+    "reduce_scatter reduce_scatter_single reduce_scatter_tensor scatter _broadcast_coalesced",
+    "Times `communication`",
+    COMMUNICATION,
+    inside_decorator=True,
+)
+DDP_REDUCTION = Patch(_ANY, "torch.distributed:Reducer", "prepare_for_backward", "Sees that DDP will reduce")
+GROUP_END = Patch(
+    _ANY,
+    "torch.distributed.distributed_c10d",
+    "_update_default_pg",
+    "Ends the run before the job's store goes",
+)
+DATA_PARALLEL = Patch(_ANY, "torch.nn:DataParallel", "scatter", "Finds the cards")
+
+STEP_BEGINS = Patch(
+    _PLAIN,
+    "torch.optim.optimizer:_global_optimizer_pre_hooks",
+    "values",
+    "Times `optimizer`",
+    differs=_ONE_MORE,
+)
+STEP_ENDS = Patch(
+    _PLAIN,
+    "torch.optim.optimizer:_global_optimizer_post_hooks",
+    "values",
+    "Times `optimizer`",
+    differs="As above",
+)
+ZERO_GRAD = Patch(_PLAIN, "torch.optim:Optimizer", "zero_grad", "Times `optimizer`", OPTIMIZER)
+SCALER = Patch(_PLAIN, "torch.amp:GradScaler", "step unscale_ update", "Times `optimizer`", OPTIMIZER)
+CLIPPING = Patch(
+    _PLAIN,
+    "torch.nn.utils",
+    "clip_grad_norm_",
+    "Times `optimizer`, from the first update until torch.compile first compiles anything",
+    OPTIMIZER,
+    inside_decorator=True,
+)
+
+PROFILER_START = Patch("Lightning", f"{_PL}.profilers:PassThroughProfiler", "start", "Begins a phase")
+PROFILER_STOP = Patch("Lightning", f"{_PL}.profilers:PassThroughProfiler", "stop", "Ends a phase")
+LIGHTNING_SAVE = Patch("Lightning", f"{_PL}:Trainer", "save_checkpoint", "Times `checkpoint`", CHECKPOINT)
+LIGHTNING_REMOVE = Patch(
+    "Lightning", f"{_PL}.strategies:Strategy", "remove_checkpoint", "Times `checkpoint`", CHECKPOINT
+)
+LIGHTNING_ERROR = Patch("Lightning", f"{_PL}.strategies:Strategy", "on_exception", "Ends the run")
+LIGHTNING_VALIDATION = Patch("Lightning", f"{_PL}.loops:_EvaluationLoop", "run", "Times `validation`")
+LIGHTNING_LOGGER = Patch("Lightning", f"{_PL}.loggers:Logger", "log_metrics save", "Times each logger")
+
+ACCELERATE_PREPARE = Patch(
+    "Accelerate",
+    _ACCELERATOR,
+    "prepare prepare_model prepare_data_loader prepare_optimizer",
+    "Finds the hook's Accelerator, from the hook's creation until then",
+)
+ACCELERATE_END = Patch("Accelerate", _ACCELERATOR, "end_training", "Ends the run")
+ACCELERATE_LOG = Patch(
+    "Accelerate",
+    _ACCELERATOR,
+    "log",
+    "Times logging",
+    differs="With `to_loggers`, the values gain our scalars",
+)
+ACCELERATE_SAVE = Patch(
+    "Accelerate", _ACCELERATOR, "save_state save_model save", "Times `checkpoint`", CHECKPOINT
+)
+ACCELERATE_CLIP = Patch("Accelerate", _ACCELERATOR, "clip_grad_norm_", "Times `optimizer`", OPTIMIZER)
+ACCELERATE_COPY = Patch(
+    "Accelerate", "accelerate.data_loader", "send_to_device", "Times `transfer`", TRANSFER
+)
+SHARD_ITER = Patch(
+    "Accelerate", "accelerate.data_loader:DataLoaderShard", "__iter__", "Times `fetch`", differs=_SAME_BATCHES
+)
+DISPATCHER_ITER = Patch(
+    "Accelerate",
+    "accelerate.data_loader:DataLoaderDispatcher",
+    "__iter__",
+    "Times `fetch`",
+    differs="As above",
+)
+
+FABRIC_COPY = Patch(
+    "Fabric", "lightning.fabric.wrappers", "move_data_to_device", "Times `transfer`", TRANSFER
+)
+FABRIC_SAVE = Patch("Fabric", "lightning.fabric:Fabric", "save", "Times `checkpoint`", CHECKPOINT)
+FABRIC_LOG = Patch("Fabric", "lightning.fabric:Fabric", "log_dict", "Times logging", OTHER)
+
+TRAINER_STEP = Patch("Trainer", f"{_HF}:Trainer", "training_step", "Times `forward`", required=True)
+TRAINER_EVALUATE = Patch("Trainer", f"{_HF}:Trainer", "evaluate", "Times `validation`")
+TRAINER_LOG = Patch(
+    "Trainer",
+    f"{_HF}:Trainer",
+    "log",
+    "Serves `to_loggers`",
+    differs="With `to_loggers`, the logs gain our scalars",
+)
+TRAINER_ERROR = Patch(
+    "Trainer",
+    f"{_HF}:Trainer",
+    "_run_epoch get_batch_samples _maybe_log_save_evaluate",
+    "Ends the run on an error",
+)
+TRAINER_COPY = Patch("Trainer", f"{_HF}:Trainer", "_prepare_inputs", "Times `transfer`", TRANSFER)
+TRAINER_SAVE = Patch(
+    "Trainer", f"{_HF}:Trainer", "_save_checkpoint save_model", "Times `checkpoint`", CHECKPOINT
+)
+TRAINER_CALLBACK = Patch(
+    "Trainer",
+    "transformers.trainer_callback:TrainerCallback",
+    "on_epoch_begin on_step_begin on_substep_end on_pre_optimizer_step on_optimizer_step on_step_end "
+    "on_log on_evaluate on_save on_epoch_end",
+    "Times each callback that overrides them",
+)
+
+RUN_FIT = Patch(_RUN, f"{_PL}:Trainer", "fit", "Adds the callback", differs="`callbacks` holds it meanwhile")
+RUN_TRAIN = Patch(_RUN, f"{_HF}:Trainer", "train", "Adds the callback", differs="As above")
+RUN_LIGHTNING = Patch(_RUN, f"{_PL}:Trainer", "validate test predict tune", "Leaves their loaders unwatched")
+RUN_TRAINER = Patch(_RUN, f"{_HF}:Trainer", "evaluate predict", "Leaves their loaders unwatched")
+RUN_PREPARE = Patch(_RUN, _ACCELERATOR, "prepare", "Finds the Accelerator")
+RUN_JOIN = Patch(
+    _RUN, "torch.multiprocessing.spawn:ProcessContext", "join", "With `--steps`, ends the parent"
+)
+
+PATCHES = tuple(row for row in list(globals().values()) if isinstance(row, Patch))
+
+
+def backward_row() -> Patch:
+    return BACKWARD_ENGINE if hasattr(sys.modules["torch.autograd"], BACKWARD_ENGINE.names) else OLD_BACKWARD
+
+
+# Changes that wrap no function: under which integration, what, and why.
+SETTINGS = (
+    (_ANY, "`gc.callbacks` has one more entry", "Times garbage collection"),
+    (
+        _ANY,
+        "`sys.getswitchinterval()` is shorter for 6 ms before each sample",
+        "Lets the sampler see pure Python",
+    ),
+    (_ANY, "Handlers for exit, fork and the end of a notebook's cell", "End the run"),
+    (_ANY, "Under DDP, the loss has a hook during `backward`", "Times the wait for gradients"),
+    (_ANY, "torch.compile skips the doctor's own frames", "Keeps them out of graphs"),
+    (_PLAIN, "torch.compile has one more start callback", "Takes the patch for clipping back first"),
+    (_RUN, "`PYTHONPATH` has one more folder, and `GPU_DOCTOR_RUN` is set", "Reaches child processes"),
+    (_RUN, "`sys.meta_path` has one more finder", "Waits for the script's own import of torch"),
+    (_RUN, "The rows for `__iter__` and `backward` last until exit", "Start a run when training does"),
+)

@@ -1,0 +1,54 @@
+"""The doctor's background threads, which take none of the job's signals and which it never waits for."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in Python, where a handler could raise
+import _thread
+import signal
+import threading
+from collections.abc import Callable
+
+from .interruptions import tolerating
+
+# A crash is delivered to the thread that caused it, and `faulthandler` should still hear of it.
+_FAULTS = {getattr(signal, name, None) for name in ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")}
+_BLOCKED = set(signal.valid_signals()) - _FAULTS
+
+
+class Thread:
+    """Not in `threading.enumerate()`: scripts join all that they find there, or wait until it empties."""
+
+    def __init__(self, target: Callable[[], object]) -> None:
+        self.started = False
+        self._target = target
+        self._ended = threading.Event()
+
+    def start(self) -> None:
+        if not hasattr(signal, "pthread_sigmask"):
+            self._start()
+            return
+        # A thread inherits its mask. Blocking inside it would leave a moment in which it takes signals.
+        mask = _signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        try:
+            _signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
+            self._start()
+        finally:
+            _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def is_alive(self) -> bool:
+        return self.started and not self._ended.is_set()
+
+    def join(self, timeout_s: float) -> None:
+        if self.started:
+            self._ended.wait(timeout_s)
+
+    def _start(self) -> None:
+        _thread.start_new_thread(self._run, ())
+        self.started = True
+
+    def _run(self) -> None:
+        try:
+            with tolerating(Exception):
+                self._target()
+        finally:
+            self._ended.set()
