@@ -203,12 +203,22 @@ def test_trouble_with_nvml_changes_no_weight_and_warns_once(gpu, card, trouble, 
 
 def test_failing_events_fall_back_to_host_times(gpu, card, monkeypatch):
     def fail(*args, **kwargs):
-        raise RuntimeError("CUDA error: unspecified launch failure")
+        raise RuntimeError("CUDA error: invalid resource handle")
 
     monkeypatch.setattr("simulated_gpu.torch_cuda.Event.elapsed_time", fail)
     with pytest.warns(GPUDoctorWarning, match="CUDA events failed"):
         report = with_watch(Job(gpu, steps=12, kernels_s=0.01))
     assert (report.steps, report.clock) == (12, "host")
+
+
+def test_a_fault_in_the_jobs_kernel_is_not_reported_as_the_doctors(gpu, card, monkeypatch):
+    def fail(*args, **kwargs):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    monkeypatch.setattr("simulated_gpu.torch_cuda.Event.elapsed_time", fail)
+    with pytest.warns(GPUDoctorWarning, match="kernel of the job's failed") as caught:
+        with_watch(Job(gpu, steps=12, kernels_s=0.01))
+    assert not [warning for warning in caught if "not affected" in str(warning.message)]
 
 
 @pytest.mark.parametrize(

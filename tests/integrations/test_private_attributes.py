@@ -25,7 +25,7 @@ def test_torchs_loader():
     inline = iter(DataLoader(range(8)))
     assert_has(inline, "_collate_fn _dataset_fetcher.collate_fn _dataset_fetcher.auto_collation")
     assert type(inline).__name__ == "_SingleProcessDataLoaderIter"
-    assert "_DatasetKind.create_fetcher" in inspect.getsource(torch.utils.data._utils.worker._worker_loop)
+    assert "fetcher.fetch(" in inspect.getsource(torch.utils.data._utils.worker._worker_loop)
 
 
 def test_torchs_other_parts():
@@ -35,6 +35,7 @@ def test_torchs_other_parts():
     assert_has(import_module("torch.multiprocessing.spawn"), "ProcessContext.join")
     if torch.__version__ >= "2.1":
         assert_has(torch.autograd, "_get_sequence_nr")
+        assert_has(import_module("torch._dynamo.callback"), "callback_handler.start_callbacks")
         assert_has(import_module("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled")
 
 

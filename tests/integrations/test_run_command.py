@@ -48,7 +48,7 @@ if __name__ == "__main__":
     eval(sys.argv[1])
 """
 EVERY_FRAMEWORK = """
-import sys, threading, lightning_gpu_doctor
+import sys, lightning_gpu_doctor
 from job_parts import *
 from training_jobs import *
 
@@ -57,7 +57,7 @@ run_lightning(Job(6), None)
 assert "lightning.pytorch" not in sys.modules
 trainer = lightning_trainer(Job(delays_s={"validation": 0}), [])
 trainer.validate(lightning_module(Job()), train_loader(Job()))
-assert not [thread for thread in threading.enumerate() if "doctor" in thread.name]
+assert sys.modules["lightning_gpu_doctor._integrations.session"].current is None
 trainer = lightning_trainer(Job(), [], "lightning.pytorch")
 trainer.callbacks = []
 trainer.fit(lightning_module(Job(), "lightning.pytorch"), train_loader(Job(7)))

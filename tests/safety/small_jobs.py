@@ -1,12 +1,16 @@
 """Quick jobs whose final weights show whether the doctor did any harm."""
 
 import contextlib
+import sys
+import time
+import traceback
 import warnings
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gpu_doctor import GPUDoctorWarning, region
+from lightning_gpu_doctor._probes import threads
 
 
 def parts(workers=0, batches=6):
@@ -32,6 +36,19 @@ def plain(doctor=None, workers=0, epochs=2, each_step=lambda: None):
 
 def weights_of(model):
     return [parameter.tolist() for parameter in model.parameters()]
+
+
+def doctors_threads():
+    """The file that each runs. They are not in `threading.enumerate()`."""
+    stacks = [traceback.extract_stack(frame) for frame in sys._current_frames().values()]
+    return [stack[1].filename for stack in stacks if stack[1:] and stack[0].filename == threads.__file__]
+
+
+def threads_end():
+    deadline_s = time.monotonic() + 30
+    while doctors_threads() and time.monotonic() < deadline_s:
+        time.sleep(0.01)
+    return not doctors_threads()
 
 
 @contextlib.contextmanager

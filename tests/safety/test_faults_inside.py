@@ -15,19 +15,20 @@ from lightning_gpu_doctor._diagnosis import diagnose
 # These carry the user's own call, or are the guard itself. Whatever they call is tested.
 _CARRIERS = (
     "guard.",
+    "interruptions.",
     "patches.Patches.undo",
+    "patches.Patches._undo_rest",
+    "patches._put_back",  # a patch that stays would reach the tests that follow
+    "patches._stored",
     "timeline.Timeline.",
     "timeline.Visit.",
-    "loaders.LoaderProbe._iter",
-    "loaders.LoaderProbe._start_workers",
-    "loaders.LoaderProbe._deliver_inline",
-    "loading.MeteredFetcher.fetch",
-    "loading.MeteredFetcher._fetch_",
-    "loading._",
-    "scheduler.RunQueue.waited_s",  # catches its own errors
-    "workers.WorkerStart.__",
-    "workers.WorkerStart._send",
-    "workers._",
+    "wrapper_like_importlib_bootstrap.Hook.",
+    "loading._TimedIndices.",
+    "workers.WorkerStart.__call__",
+    "workers._unwrap",
+    "workers._same",
+    "workers._Call.",
+    "workers._Envelope.__reduce__",
 )
 
 

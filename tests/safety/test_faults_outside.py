@@ -57,9 +57,7 @@ def test_folder_that_hangs_holds_up_no_step(monkeypatch):
     finally:
         release.set()
     assert "slow" in complaint
-    for thread in threading.enumerate():
-        if thread.name.startswith("gpu-doctor"):
-            thread.join()
+    assert small_jobs.threads_end()
 
 
 def test_folder_deleted_during_the_run():

@@ -25,13 +25,12 @@ def make(monkeypatch):
 
     def run(batches, idle_s):
         costs = []
-        fetcher = SimpleNamespace(fetch=fetch, collate_fn=None, auto_collation=False)
+        fetcher = SimpleNamespace(collate_fn=None, auto_collation=False, dataset=None)
         runqueue = SimpleNamespace(waited_s=lambda: clock.queued_s)
-        metered = loading.MeteredFetcher(
-            fetcher, 0, runqueue, lambda batch, cost: costs.append(cost) or batch
-        )
+        meter = loading.BatchMeter(0, runqueue, lambda batch, cost: costs.append(cost))
         for batch in batches:
-            assert metered.fetch(batch) is batch
+            meter.start((fetcher, batch), {}, looks_inside=True)
+            meter.end(fetch(batch), None)
             clock.wall_s += idle_s
             clock.queued_s += idle_s / 2  # between batches, which is none of their time
         assert fetcher.collate_fn is None

@@ -5,7 +5,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 import time
 import weakref
 import zipfile
@@ -61,11 +60,12 @@ def _our_functions_in_their_code():
 
 def _state():
     optimizers = sys.modules["torch.optim.optimizer"]
+    optimizer_hooks = optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks
     return {
-        "threads": [thread.name for thread in threading.enumerate() if thread.name.startswith("gpu-doctor")],
+        "threads": small_jobs.doctors_threads(),
         "files": sorted(file.path for file in psutil.Process().open_files()),
         "patches": _our_functions_in_their_code(),
-        "hooks": (len(optimizers._global_optimizer_pre_hooks), len(optimizers._global_optimizer_post_hooks)),
+        "hooks": [(len(hooks), list(vars(hooks))) for hooks in optimizer_hooks],
         "gc": list(gc.callbacks),
         "switch interval": sys.getswitchinterval(),
     }
@@ -81,12 +81,15 @@ def _state():
     ids=["lightning", "accelerate", "watch"],
 )
 def test_no_thread_patch_hook_or_file_remains(train):
+    assert small_jobs.threads_end()
     before = _state()
     train()
+    assert small_jobs.threads_end()
     assert _state() == before
 
 
 def test_reading_a_loader_without_training_starts_no_thread():
+    assert small_jobs.threads_end()
     with watch():
         assert len(list(small_jobs.parts()[2])) == 6
         assert _state()["threads"] == []
@@ -95,12 +98,12 @@ def test_reading_a_loader_without_training_starts_no_thread():
 def test_a_long_pass_without_training_is_folded_as_it_goes():
     with watch():
         assert len(list(small_jobs.parts(batches=1000)[2])) == 1000
-        assert _state()["threads"] == ["gpu-doctor-collector"]
+        assert [Path(file).stem for file in _state()["threads"]] == ["collector"]
 
 
 def test_the_check_for_patches_sees_them():
     with watch():
-        assert {"backward", "DataLoader.__iter__"} <= _our_functions_in_their_code()
+        assert {"_engine_run_backward", "DataLoader.__iter__"} <= _our_functions_in_their_code()
 
 
 def test_a_finished_doctor_keeps_no_model_alive():

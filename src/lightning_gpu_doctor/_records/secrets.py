@@ -28,6 +28,8 @@ _FORMS = [
         (rf"(?i)([?&][\w-]{{0,30}}(?:{_WORDS}|key|sig|signature)=)[^&\s`'\"]+", rf"\1{_HIDDEN}"),
     )
 ]
+# In a sentence, or inside a longer string, quotes don't pair up.
+_ASSIGNED = re.compile(r"""(\b(\w{1,80}) ?= ?(["']))(?:(?!\3)[^\\])+(?=\3)""")
 # Inside a string or a comment a value has no quotes: a command line, a header, a connection string.
 _SETTING = re.compile(rf"(?i)((?:{_WORDS})(?:\\?[\"'])?(?: ?= ?|: ?)|--[\w-]{{0,30}}(?:{_WORDS}) )[^\s;&,]+")
 
@@ -45,6 +47,7 @@ def scrub(text: str) -> str:
     text = _KNOWN_PREFIX.sub(lambda found: _HIDDEN if re.search(r"[A-Z\d]", found[1]) else found[0], text)
     for pattern, replacement in _FORMS:
         text = pattern.sub(replacement, text)
+    text = _ASSIGNED.sub(lambda found: found[1] + _HIDDEN if _names_secret(found[2]) else found[0], text)
     return _scrub_strings(text)
 
 
