@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import subprocess
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,11 +67,11 @@ def build(folder: Path) -> Path:
 @contextlib.contextmanager
 def simulated_nvml(library: Path, *cards: NvmlCard) -> Iterator[ctypes.CDLL]:
     """The cards are in NVML's order. pynvml is left as it was found."""
-    released, threads = threading.Event(), set[threading.Thread]()
+    released, threads = threading.Event(), set[int]()
 
     def answer(index: int, metric: bytes, out: Any) -> int:
         card = cards[index]
-        threads.add(threading.current_thread())
+        threads.add(threading.get_ident())
         if card.hangs:
             released.wait()
         if card.lost:
@@ -87,6 +89,8 @@ def simulated_nvml(library: Path, *cards: NvmlCard) -> Iterator[ctypes.CDLL]:
             yield loaded
         finally:
             released.set()
-            for thread in threads - {threading.current_thread()}:
-                thread.join(5)
+            threads.discard(threading.get_ident())
+            deadline_s = time.monotonic() + 5
+            while threads & set(sys._current_frames()) and time.monotonic() < deadline_s:
+                time.sleep(0.005)
             loaded.standInReset(None)  # from here on it answers "uninitialized"

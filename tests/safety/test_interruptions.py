@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 import lightning_gpu_doctor
 from lightning_gpu_doctor import watch
 from lightning_gpu_doctor._integrations import outer, session
+from lightning_gpu_doctor._probes import threads
 from lightning_gpu_doctor._probes.guard import Guard
 
 PACKAGE = str(Path(lightning_gpu_doctor.__file__).parent)
@@ -145,6 +146,12 @@ def test_a_script_that_joins_all_threads_finds_none_of_ours():
     before, seen = set(threading.enumerate()), set()
     small_jobs.plain(watch(), each_step=lambda: (time.sleep(0.02), seen.update(threading.enumerate())))
     assert seen <= before
+
+
+def test_a_thread_on_which_a_finalizer_has_logged_is_not_listed():
+    before, thread = threading.enumerate(), threads.Thread(threading.current_thread)
+    thread.start(), thread.join(30)
+    assert threading.enumerate() == before
 
 
 def test_an_error_in_the_dataset_arrives_as_it_was_raised():

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from .._probes import stacks
+from .._probes import stacks, threads
 from .._probes.guard import Guard
 from .._probes.host import HostProbe
 from .._probes.lines import Sampled, SiteTable
@@ -17,7 +17,6 @@ from .._probes.loader_log import LoaderBook
 from .._probes.notes import Readings
 from .._probes.recorder import Recorder
 from .._probes.scheduler import RunQueue
-from .._probes.threads import Thread
 from .._probes.timeline import Step, Timeline
 from .._records import names
 from .._records.window import Window
@@ -53,7 +52,7 @@ class Collector:
         self._training_since_s: float | None = None
         self._due_s = dict.fromkeys(_CHORE_GAPS, 0.0)
         self._stop = threading.Event()
-        self._thread = Thread(lambda: guard.run("sampling", self._run))
+        self._thread = threads.Thread(lambda: guard.run("sampling", self._run))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -123,6 +122,7 @@ class Collector:
                 self._chores()
 
     def _chores(self) -> None:
+        threads.hide()
         age_s = self.age_s()
         if not self._is_due("fold", age_s):
             return

@@ -53,6 +53,8 @@ class CollectionProbe:
 
     def ran_at(self, at_s: float) -> bool:
         """Whether the latest collection spanned this moment. Any thread may ask."""
+        if len(self.log) < 2:
+            return False
         with tolerating(IndexError):
             start, end = self.log[-2], self.log[-1]
             return type(start) is tuple and type(end) is float and start[0] <= at_s <= end

@@ -125,8 +125,9 @@ class StackSampler:
             if not held_up:
                 due_s = time.perf_counter() + min(gap_s, _LEAD_S)
                 time.sleep(min(gap_s, _LEAD_S))
+            # At once: the other thread soon takes the GIL back, which would count as a wait for it.
+            switches_after, context = _context_switches(), getattr(source, attribute)
             stack = stack_of(self._thread_id)
-            context, collecting = getattr(source, attribute), self.collected_at(due_s)
             if not stack or context is None:
                 return None
             seconds = time.perf_counter() - started_s
@@ -134,10 +135,10 @@ class StackSampler:
                 code, _, instruction = stack[0]
                 waited_for_gil = code.co_code[instruction] in _INTERPRETER_ONLY
             else:
-                waited_for_gil = held_up or (_context_switches() or 0) > switches + 1  # one is the sleep
+                waited_for_gil = held_up or (switches_after or 0) > switches + 1  # one is the sleep
         finally:
             _restore_switch_interval()
-        site = self.sites.find(stack)
+        site, collecting = self.sites.find(stack), self.collected_at(due_s)
         found = LineTime(seconds, 1)
         if collecting:
             site = replace(site, call="gc")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in Python, where a handler could raise
 import _thread
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -13,6 +14,18 @@ from .interruptions import tolerating
 # A crash is delivered to the thread that caused it, and `faulthandler` should still hear of it.
 _FAULTS = {getattr(signal, name, None) for name in ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")}
 _BLOCKED = set(signal.valid_signals()) - _FAULTS
+
+_running: set[int] = set()
+
+
+def hide() -> None:
+    """A finalizer of the user's may run on our threads. If it logs, `threading` lists the thread from then on."""
+    for thread_id in list(_running):
+        vars(threading)["_active"].pop(thread_id, None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)
 
 
 class Thread:
@@ -47,8 +60,11 @@ class Thread:
         self.started = True
 
     def _run(self) -> None:
+        _running.add(thread_id := _thread.get_ident())
         try:
             with tolerating(Exception):
                 self._target()
         finally:
+            hide()
+            _running.discard(thread_id)
             self._ended.set()

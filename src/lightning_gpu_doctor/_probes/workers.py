@@ -13,7 +13,7 @@ from .loading import BatchCost, BatchMeter, watch_fetchers
 from .patches import Patches
 from .scheduler import RunQueue
 from .stacks import Sample, StackSampler, interval_s
-from .threads import Thread
+from .threads import Thread, hide
 
 _LONGEST_NAP_S = 0.5
 _TORCHS_LOOP = "torch.utils.data._utils.worker"
@@ -127,6 +127,7 @@ class _WorkerProbe:
             if sample and isinstance(stacks, list) and len(stacks) < _MOST_SAMPLES_A_BATCH:
                 stacks.append(sample._replace(context=None))
             self._sampler_cpu_s = earlier_cpu_s + time.thread_time()
+            hide()
         self._thread = None  # not after a failure, so that it stays off then
 
     def _idle(self, seconds: float) -> None:
