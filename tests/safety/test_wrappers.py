@@ -5,8 +5,10 @@ import copy
 import functools
 import inspect
 import pickle
+import runpy
 import warnings
 from importlib import import_module
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -80,6 +82,11 @@ def test_it_reads_copies_and_pickles_as_before_and_is_taken_back(row):
         if not row.differs:
             assert all(now or not then for then, now in zip(old["copies"], new["copies"], strict=True))
     assert [getattr(owner, name) for name in names] == originals
+
+
+def test_the_docs_list_the_table():
+    docs = Path(__file__).parents[2] / "docs"
+    assert runpy.run_path(docs / "make_patches.py")["page"]() == (docs / "patches.md").read_text(), "run `make docs`"
 
 
 def _raise(*args):
