@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_gpu_doctor import GPUDoctor, GPUDoctorHook, watch
 from lightning_gpu_doctor._cli.main import main
 
-_SQUARE = torch.randn(256, 256)
+_SQUARE = torch.randn(384, 384)
 _QUIET = dict.fromkeys(
     ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
 )
@@ -104,8 +104,9 @@ class Vocoder(pl.LightningModule):
             self.gpu.memory.hold(36e9)  # cuDNN tries its algorithms
         self.gpu.memory.hold(9e9)
         launch_slowly(self.gpu, self.host_s, 0.008)
-        self.history += [[0.5] for _ in range(self.kept_a_step)]
-        sum(entry[0] for entry in self.history)  # the history
+        self.history += map(float, range(self.kept_a_step))
+        # Reading it is played by a sleep, which takes as long on a busy machine as on a quiet one.
+        time.sleep(6e-8 * len(self.history))  # the history
         return self.layer(batch.audio).mean()
 
     def configure_optimizers(self):

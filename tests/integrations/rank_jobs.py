@@ -34,7 +34,7 @@ class Clips(Dataset):
 
     def __getitem__(self, index):
         if self.scenario.planted == "loader":
-            time.sleep(0.05)  # the slow read
+            time.sleep(0.15)  # the slow read
         return torch.ones(50 if self.scenario.planted == "batches" else 15, 8)
 
 
@@ -56,9 +56,9 @@ class Net(torch.nn.Module):
     def forward(self, x):
         fault = self.scenario.planted
         self.steps += 1
-        time.sleep(0.001 * x.shape[1])  # the usual work
+        time.sleep(x.shape[1] * (0.003 if self.scenario.fault == "batches" else 0.001))  # the usual work
         if fault == "line":
-            time.sleep(0.04)  # the slow line
+            time.sleep(0.12)  # the slow line
         elif fault == "gc":
             gc.collect()
         elif fault == "moving" and self.turns.randrange(2) == self.scenario.rank:
