@@ -42,7 +42,7 @@ def raising():
 
 
 def signalled_at_a_new_place(seen):
-    """Python runs handlers as a function starts and after a call. This signals at the first new such place."""
+    """Python runs handlers as a function starts and after a call. Signals at the first new such place."""
 
     def profile(frame, event, arg):
         place = (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)

@@ -86,7 +86,9 @@ def test_it_reads_copies_and_pickles_as_before_and_is_taken_back(row):
 
 def test_the_docs_list_the_table():
     docs = Path(__file__).parents[2] / "docs"
-    assert runpy.run_path(docs / "make_patches.py")["page"]() == (docs / "patches.md").read_text(), "run `make docs`"
+    assert runpy.run_path(docs / "make_patches.py")["page"]() == (docs / "patches.md").read_text(), (
+        "run `make docs`"
+    )
 
 
 def _raise(*args):

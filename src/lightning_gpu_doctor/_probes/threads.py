@@ -19,7 +19,7 @@ _running: set[int] = set()
 
 
 def hide() -> None:
-    """A finalizer of the user's may run on our threads. If it logs, `threading` lists the thread from then on."""
+    """A user's finalizer may run on our threads. If it logs, `threading` lists the thread from then on."""
     for thread_id in list(_running):
         vars(threading)["_active"].pop(thread_id, None)
 
