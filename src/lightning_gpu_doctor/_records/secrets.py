@@ -25,6 +25,10 @@ _FORMS = [
         (r"(?<=://)[^/\s@`'\"]+@", f"{_HIDDEN}@"),
         (r"\b(?:AKIA|ASIA)[A-Z\d]{16}\b", _HIDDEN),
         (r"(\b(?:[Bb]earer|Basic) +)(?![a-z]+\b)[\w.~+/=-]{8,}", rf"\1{_HIDDEN}"),
+        (rf"(?i)((?:{_WORDS}) (?:is|was):? )(?=\S{{0,80}}\d)\S{{6,}}", rf"\1{_HIDDEN}"),
+        # Commands whose flag for a password doesn't say so.
+        (r"(\b(?:mysql\w{0,8}|sshpass|docker login) (?:\S{1,80} ){0,8}?-p ?)[^\s`'\"]+", rf"\1{_HIDDEN}"),
+        (r"(\s(?:-u|--user) ?[\w.@-]{1,80}:)[^\s`'\"]+", rf"\1{_HIDDEN}"),
         (rf"(?i)([?&][\w-]{{0,30}}(?:{_WORDS}|key|sig|signature)=)[^&\s`'\"]+", rf"\1{_HIDDEN}"),
     )
 ]
