@@ -28,10 +28,12 @@ def test_tensorboard_reads_scalars_and_text(tmp_path):
 
 
 def test_writing_goes_on_after_the_folder_is_deleted(tmp_path):
+    (tmp_path / "run").mkdir()
     writer = EventWriter(tmp_path / "run")
     writer.add_scalars({"a": 1}, 1)
     writer.flush()
     shutil.rmtree(tmp_path / "run")
+    (tmp_path / "run").mkdir()  # as `RunFolder.restore` does
     writer.add_scalars({"a": 2}, 2)
     writer.flush()
     assert scalars(tmp_path / "run") == {"a": [(2, 2)]}

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -63,6 +64,29 @@ def test_folder_that_hangs_holds_up_no_step(monkeypatch):
 def test_folder_deleted_during_the_run():
     assert harmless(watch(log_dir="logs"), each_step=lambda: shutil.rmtree("logs", ignore_errors=True)) == []
     assert load_report("logs").steps == 12
+
+
+def test_a_folder_that_the_script_made_and_deleted_stays_deleted(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    Path("scratch").mkdir()
+
+    def tidy():
+        if Path("scratch/gpu_doctor").exists():
+            Path("scratch").rename("bin")
+
+    (complaint,) = harmless(watch(log_dir="scratch"), each_step=tidy)
+    assert not Path("scratch").exists()
+    (elsewhere,) = tmp_path.glob("gpu_doctor_*")
+    assert str(elsewhere) in complaint
+    assert load_report(elsewhere).steps == 12
+    assert list(elsewhere.rglob("events.*"))
+
+
+def test_a_script_that_replaces_the_clock_gets_no_calls_from_us():
+    names = ("perf_counter", "thread_time", "process_time", "clock_gettime", "sleep")
+    with mock.patch.multiple(time, **dict.fromkeys(names, mock.DEFAULT)) as clocks:
+        assert harmless(watch()) == []
+    assert [name for name, clock in clocks.items() if clock.called] == []
 
 
 def test_folder_deleted_and_then_taken_by_another_run(capsys):

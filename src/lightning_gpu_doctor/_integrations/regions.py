@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from typing import Any
 
+from .._clock import time
 from .._probes import cuda
 from .._probes.compiler import is_tracing
 from .._probes.notes import RegionTime

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator
 
+from .._clock import time
 from .._probes import stacks, threads
 from .._probes.guard import Guard
 from .._probes.host import HostProbe

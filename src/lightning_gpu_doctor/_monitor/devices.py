@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
+from .._clock import time
 from .._probes import cuda
 from .._probes.batches import unobserved
 from .._probes.device_clock import DeviceClock

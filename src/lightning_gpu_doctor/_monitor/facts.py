@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
+from .._clock import time
 from .._probes import batches, setup
 from .._records.measurements import Card, Framework, Setup
 

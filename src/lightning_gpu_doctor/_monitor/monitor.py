@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._clock import time
 from .._outputs import terminal
 from .._probes.compiler import hide_from_compiler
 from .._probes.guard import Guard, cause_of

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-import time
 
+from .._clock import time
 from .._probes.timeline import Timeline
 from .._records.names import FORWARD
 

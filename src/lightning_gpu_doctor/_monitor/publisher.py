@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from .._clock import time
 from .._diagnosis import curves, rank_summary
 from .._diagnosis.diagnose import diagnose
 from .._outputs import terminal

@@ -6,12 +6,12 @@ import datetime
 import itertools
 import os
 import threading
-import time
 from typing import Any
 
 import msgspec
 import torch.distributed as dist
 
+from .._clock import time
 from .._probes.interruptions import tolerating
 from .._probes.threads import Thread
 from .._records.measurements import RankSummary

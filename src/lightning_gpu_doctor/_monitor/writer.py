@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
+from .._clock import time
 from .._outputs import markdown, page, report_file
 from .._outputs.events import EventWriter
-from .._outputs.folder import RunFolder
+from .._outputs.folder import FolderDeleted, RunFolder
 from .._probes.guard import Guard, cause_of
 from .._probes.interruptions import is_interruption, tolerating
 from .._records.report import Report
@@ -21,7 +21,7 @@ _TEXT_EVERY_S = 1800.0
 
 class Writer:
     def __init__(self, log_dir: str | None, run_id: str, guard: Guard) -> None:
-        self._guard = guard
+        self._guard, self._run_id = guard, run_id
         self._folder = self._claim(log_dir or ".", run_id)
         self._events = guard.run(_EVENTS, EventWriter, self.path)
         self._findings: object = None
@@ -44,17 +44,28 @@ class Writer:
         folder = None
         with tolerating(OSError):
             folder = RunFolder(Path(*fallbacks).absolute(), run_id) if fallbacks else None
-        folder = folder or RunFolder(tempfile.mkdtemp(prefix="gpu_doctor_"), run_id)
+        folder = folder or self._temporary_folder()
         self._guard.complain(
             "the log folder", f"The log folder can't be used ({problem}), so a local one is."
         )
         return folder
+
+    def _temporary_folder(self) -> RunFolder:
+        return RunFolder(tempfile.mkdtemp(prefix="gpu_doctor_"), self._run_id)
+
+    def _restore(self) -> None:
+        try:
+            self._folder.restore()
+        except FolderDeleted as error:
+            self._folder, self._findings = self._temporary_folder(), None
+            self._guard.complain("the log folder", f"{error}, so output goes to {self.path}.")
 
     def add_scalars(self, values: dict[str, float], step: int) -> None:
         if self._events:
             self._try(_EVENTS, self._events.add_scalars, values, step)
 
     def add_report(self, report: Report, step: int, pause: Callable[[], None]) -> None:
+        self._try("restoring the log folder", self._restore)
         self._write("report.json", report_file.encode, report)
         now_s, final = time.perf_counter(), report.measurements.finished
         findings = (report.verdict, [(advisory.code, advisory.severity) for advisory in report.advisories])
@@ -71,7 +82,7 @@ class Writer:
 
     def flush(self) -> None:
         if self._events:
-            # Another run may have taken a folder that was deleted.
+            self._try("restoring the log folder", self._restore)
             self._try(_EVENTS, self._events.move_to, self.path)
             self._try(_EVENTS, self._events.flush)
 

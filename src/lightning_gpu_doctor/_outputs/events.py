@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import os
 import struct
-import time
 from pathlib import Path
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
+from .._clock import time
 from .folder import write_all
 from .wording import plain
 
@@ -82,7 +82,6 @@ class EventWriter:
         self._file = path
 
     def _next_file(self) -> Path:
-        self._folder.mkdir(parents=True, exist_ok=True)
         self._files_begun += 1  # TensorBoard reads a folder's files in the order of their names
         unique = f"{self._files_begun:04}.{os.urandom(4).hex()}"
         return self._folder / f"events.out.tfevents.{int(time.time())}.gpu_doctor.{unique}"

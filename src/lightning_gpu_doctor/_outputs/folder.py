@@ -12,19 +12,28 @@ from .report_file import FILE_NAME, FOLDER_NAME
 _MARKER = ".run"
 
 
+class FolderDeleted(FileNotFoundError):
+    """The script has deleted a folder of its own. Making it again could break the script."""
+
+
 class RunFolder:
     """The first run takes `<log_dir>/gpu_doctor/`, any other a folder named by its id inside that."""
 
     def __init__(self, log_dir: str | os.PathLike[str], run_id: str) -> None:
         self._top = Path(os.path.expanduser(log_dir)).absolute() / FOLDER_NAME  # the script may chdir
+        self._theirs = next(folder for folder in self._top.parents if folder.exists())
         self._run_id = run_id
         self._token = f"{run_id} {os.urandom(8).hex()}\n".encode()
         self.path = self._top if self._claim(self._top) else self._claim_inner()
 
+    def restore(self) -> None:
+        """Make the folder again if it was deleted, or another one if a later run has taken it."""
+        if not (self._owns(self.path) or self._claim(self.path)):
+            self.path = self._claim_inner()
+
     def write(self, name: str, data: bytes) -> None:
         """Replaces the file in one move, so that a reader or a kill never meets half of it."""
-        if not (self._owns(self.path) or self._claim(self.path)):  # deleted, then taken by another run
-            self.path = self._claim_inner()
+        self.restore()
         temporary = self.path / f".{name}.{os.urandom(4).hex()}.tmp"
         try:
             with open(temporary, "xb", buffering=0) as file:
@@ -40,7 +49,13 @@ class RunFolder:
         return next(self._top / name for name in names if self._claim(self._top / name))
 
     def _claim(self, folder: Path) -> bool:
-        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            for ours in [*reversed(folder.parents), folder][len(self._theirs.parts) :]:
+                ours.mkdir(exist_ok=True)
+        except FileNotFoundError:
+            if self._theirs.exists():
+                raise
+            raise FolderDeleted(f"{self._theirs} was deleted") from None
         if (folder / FILE_NAME).exists():  # a copy may have left the marker behind
             return False
         try:

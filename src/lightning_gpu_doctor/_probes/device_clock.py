@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from .._clock import time
 from .._records.names import OTHER
 from .timeline import Mark, Step
 

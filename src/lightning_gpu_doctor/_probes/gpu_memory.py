@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import time
 
+from .._clock import time
 from .._records import names
 from .._records.measurements import GpuMemory, MemoryMark
 from . import cuda

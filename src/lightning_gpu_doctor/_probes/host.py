@@ -7,13 +7,13 @@ import platform
 import shutil
 import sys
 import threading
-import time
 from pathlib import Path
 
 import psutil
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from .._clock import time
 from .._records import names
 from .._records.measurements import Machine
 from .._records.window import CpuTotals, Window, add

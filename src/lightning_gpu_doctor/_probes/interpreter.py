@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import gc
 import itertools
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .._clock import time
 from .compiler import compile_times_s
 from .interruptions import tolerating
 from .notes import Counts

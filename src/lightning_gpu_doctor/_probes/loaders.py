@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable
 from multiprocessing.sharedctypes import RawValue
 from threading import get_ident
-from time import perf_counter, thread_time
 from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import dataloader
 
+from .._clock import time
 from .._records.names import FETCH
 from . import patch_table, workers
 from .guard import Guard
@@ -116,14 +116,16 @@ class LoaderProbe:
         if self._loop.follows_fetches:
             self._guard.run(STEP_FINDER, self._loop.before_fetch, visit)
         depth = self._timeline.enter(FETCH, visit)
-        watched.listening_since_s = started_s = perf_counter()
+        watched.listening_since_s = started_s = time.perf_counter()
         self._fetching = watched
         return watched, depth, started_s
 
     def _after_iter(self, token: tuple[_Watched, int, float], iterator: Any, error: object) -> None:
         watched, depth, started_s = token
         self._fetching = None
-        self._timeline.note(Fetch(watched.visit, "iter", perf_counter() - started_s, watched.sampler_s, None))
+        self._timeline.note(
+            Fetch(watched.visit, "iter", time.perf_counter() - started_s, watched.sampler_s, None)
+        )
         watched.sampler_s = 0.0
         self._timeline.leave(depth)
         if is_a(iterator, dataloader._BaseDataLoaderIter):  # not a subclass's own kind
@@ -177,23 +179,23 @@ class LoaderProbe:
         channel.wanted.value = True
 
     def _receive(self, watched: _Watched, cost: BatchCost, unpickling_started_s: float) -> None:
-        now_s = perf_counter()
+        now_s = time.perf_counter()
         if get_ident() == self._thread_id:
             # Both sides were ready from here on, so the rest is the pipe and the unpickling.
             cost.receive_s = now_s - min(unpickling_started_s, max(cost.sent_s, watched.listening_since_s))
             watched.listening_since_s = now_s
         else:
-            before_s, watched.pin_thread_cpu_s = watched.pin_thread_cpu_s, thread_time()
+            before_s, watched.pin_thread_cpu_s = watched.pin_thread_cpu_s, time.thread_time()
             pinning_s = 0.0 if before_s is None else watched.pin_thread_cpu_s - before_s
             cost.pin_s = max(pinning_s, now_s - unpickling_started_s)
         self._timeline.note(Loaded(watched.visit, cost))
 
     def _before_index(self, args: Args, kwargs: Kwargs) -> float | None:
-        return None if self._fetching is None else perf_counter()
+        return None if self._fetching is None else time.perf_counter()
 
     def _after_index(self, started_s: float, index: object, error: object) -> None:
         if self._fetching is not None and error is None:
-            self._fetching.sampler_s += perf_counter() - started_s
+            self._fetching.sampler_s += time.perf_counter() - started_s
 
     def _before_next(self, args: Args, kwargs: Kwargs) -> tuple[_Watched, int, float, int | None] | None:
         watched = self._iterators.get(id(args[0]))
@@ -207,7 +209,7 @@ class LoaderProbe:
             self._guard.run(STEP_FINDER, self._loop.before_fetch, visit)
         # A framework's wrapper around the loader may have marked the fetch already.
         depth = 0 if timeline.mark.owner is visit else timeline.enter(FETCH, visit)
-        watched.listening_since_s = started_s = perf_counter()
+        watched.listening_since_s = started_s = time.perf_counter()
         self._fetching = watched
         return watched, depth, started_s, ready
 
@@ -216,7 +218,7 @@ class LoaderProbe:
         self._fetching, timeline, loop, visit = None, self._timeline, self._loop, watched.visit
         opened: Pass = visit.loader
         kind = "end" if isinstance(error, StopIteration) else "next" if opened.fetched else "first"
-        timeline.note(Fetch(visit, kind, perf_counter() - started_s, watched.sampler_s, ready))
+        timeline.note(Fetch(visit, kind, time.perf_counter() - started_s, watched.sampler_s, ready))
         watched.sampler_s = 0.0
         if depth:
             timeline.leave(depth)

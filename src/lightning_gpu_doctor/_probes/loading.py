@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import Struct
 from torch.utils.data._utils import fetch
 
+from .._clock import time
 from . import batches, patch_table
 from .interruptions import tolerating
 from .objects import stored

@@ -8,12 +8,12 @@ import os
 import random
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from .._clock import time
 from .._records.measurements import Site
 from .._records.window import LineTime
 from .frames import Stack, stack_of

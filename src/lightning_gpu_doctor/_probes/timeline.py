@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from msgspec import Struct
 
+from .._clock import time
 from .._records.names import CHECKPOINT, OTHER, VALIDATION
 
 # A long validation is handed over in parts, so that memory stays bounded.

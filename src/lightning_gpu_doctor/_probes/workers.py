@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
+from .._clock import time
 from .guard import Guard
 from .loading import BatchCost, BatchMeter, watch_fetchers
 from .patches import Patches

@@ -7,12 +7,12 @@ and "_bootstrap", so a warning from a wrapped function still names the line that
 from __future__ import annotations
 
 import operator
-import time
 from collections.abc import Callable
 from threading import get_ident
 from types import MethodType
 from typing import Any, NamedTuple
 
+from .._clock import time
 from .compiler import is_tracing
 
 Function = Callable[..., Any]

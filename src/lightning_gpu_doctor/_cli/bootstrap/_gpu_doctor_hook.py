@@ -143,7 +143,7 @@ class _AfterImport:
             return
         files = [settings["signals"] + suffix for suffix in (".trained", ".stopped")]
         if not os.path.exists(files[0]):
-            _say("GPU Doctor saw no training steps: the script ran no backward pass.")
+            _say("GPU Doctor saw no training steps. It finds them by their backward pass.")
         for file in filter(os.path.exists, files):
             os.remove(file)
 
