@@ -18,7 +18,7 @@ from job_parts import Job
 from torch.utils.data import DataLoader, dataloader
 from training_jobs import FRAMEWORKS, diagnosed, hf_trainer
 
-from lightning_gpu_doctor import GPUDoctorTrainerCallback, watch
+from lightning_gpu_doctor import GPUDoctor, GPUDoctorTrainerCallback, watch
 from lightning_gpu_doctor._probes import patch_table, patches
 from lightning_gpu_doctor._probes.guard import Guard
 from lightning_gpu_doctor._probes.patches import Observer, Patches, owner_of
@@ -236,3 +236,35 @@ def test_a_warning_from_beneath_a_wrapper_names_its_caller(monkeypatch):
     with watch(), pytest.warns(UserWarning, match="mind") as caught:
         iter(DataLoader([]))
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("name", ["start", "stop", "profile"])
+@pytest.mark.parametrize("early", [True, False])
+def test_a_patch_on_lightnings_idle_profiler_hears_of_every_hook(name, early):
+    pl = pytest.importorskip("lightning.pytorch")
+
+    def heard(*doctors):
+        actions = []
+
+        def listen(profiler):
+            original = getattr(profiler, name)
+            setattr(profiler, name, lambda action: (actions.append(action), original(action))[1])
+
+        class Module(pl.LightningModule):
+            def training_step(self, batch, index):
+                if index == 1 and not early:
+                    listen(self.trainer.profiler)
+                return self.weight * 2
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        module = Module()
+        module.weight = torch.nn.Parameter(torch.ones(()))
+        trainer = pl.Trainer(max_epochs=1, callbacks=list(doctors), logger=False, enable_checkpointing=False)
+        if early:
+            listen(trainer.profiler)
+        trainer.fit(module, DataLoader(range(5)))
+        return [action for action in actions if "GPUDoctor" not in action]
+
+    assert heard(GPUDoctor()) == heard() != []

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from typing import Any, NamedTuple
 
 from .._probes import patch_table
 from .._probes.interruptions import tolerating
-from .._probes.patches import Args, Kwargs, Observer, Patches
+from .._probes.patches import Answer, Args, Kwargs, Observer, Patches
 from .._probes.timeline import Timeline
 from .._records.names import BACKWARD, FETCH, FORWARD, OPTIMIZER, OTHER, TRANSFER
 
@@ -20,6 +22,7 @@ _PHASES = {
 }
 # These are part of the phase that they are called in.
 _INNER_HOOKS = ("transfer_batch_to_device", "configure_gradient_clipping", "on_save_checkpoint", "state_dict")
+_LIGHTNINGS_OWN = ("[Callback]", "[LightningModule]", "[LightningDataModule]", "[Strategy]")
 _MOST_ACTIONS = 1024
 
 
@@ -27,6 +30,26 @@ class _Span(NamedTuple):
     phase: str
     owner: str | None
     depths: list[int]  # of those that are open
+
+
+class _Nothing:
+    """As `nullcontext`, without its two Python calls. `format` takes any arguments, and gives a false ""."""
+
+    __enter__ = __exit__ = "".format
+
+
+_SKIP = Answer(_Nothing())
+
+
+def _does_nothing(profiler: Any) -> bool:
+    """Whether this is Lightning's stand-in for a profiler, which nobody has patched."""
+    kind = type(profiler)
+    if kind.__name__ != "PassThroughProfiler":
+        return False
+    methods = (profiler.start, profiler.stop, profiler.profile)
+    files = [getattr(getattr(method, "__code__", None), "co_filename", None) for method in methods]
+    is_stock = files == [inspect.getfile(kind)] * 2 + [contextlib.__file__]
+    return is_stock and profiler.profile.__wrapped__.__globals__["__name__"] == kind.__base__.__module__
 
 
 def _overrides(subject: Any, hook: str) -> bool:
@@ -45,10 +68,20 @@ class ProfilerTap:
         self._trainer, self._timeline, self._own_callback = trainer, timeline, own_callback
         self._profiler = trainer.profiler
         self._spans: dict[str, _Span | None] = {}
+        self._untimed: set[str] = set()
 
     def install(self, patches: Patches) -> None:
-        patches.apply(patch_table.PROFILER_START, Observer(self._on_start), type(self._profiler))
-        patches.apply(patch_table.PROFILER_STOP, Observer(self._on_stop), type(self._profiler))
+        profiler, may_skip = self._profiler, _does_nothing(self._profiler)
+        patches.apply(patch_table.PROFILER_START, Observer(self._on_start), type(profiler))
+        patches.apply(patch_table.PROFILER_STOP, Observer(self._on_stop), type(profiler))
+        if may_skip:
+            self._ours = (profiler.start, profiler.stop)
+            patches.apply(patch_table.PROFILER_PROFILE, Observer(self._on_profile), type(profiler))
+
+    def _on_profile(self, args: Args, kwargs: Kwargs) -> Answer | None:
+        profiler, action = args[0], args[-1]
+        is_untimed = profiler is self._profiler and type(action) is str and action in self._untimed
+        return _SKIP if is_untimed and (profiler.start, profiler.stop) == self._ours else None
 
     def _on_start(self, args: Args, kwargs: Kwargs) -> None:
         action = args[1] if len(args) > 1 else kwargs.get("action_name")
@@ -69,6 +102,8 @@ class ProfilerTap:
             with tolerating(Exception):  # the time then stays with the phase around it
                 span = self._span_for(action)
             self._spans[action] = span
+            if span is None and action.startswith(_LIGHTNINGS_OWN):
+                self._untimed.add(action)
         return span
 
     def _span_for(self, action: str) -> _Span | None:

@@ -107,6 +107,13 @@ CLIPPING = Patch(
 
 PROFILER_START = Patch("Lightning", f"{_PL}.profilers:PassThroughProfiler", "start", "Begins a phase")
 PROFILER_STOP = Patch("Lightning", f"{_PL}.profilers:PassThroughProfiler", "stop", "Ends a phase")
+PROFILER_PROFILE = Patch(
+    "Lightning",
+    f"{_PL}.profilers:PassThroughProfiler",
+    "profile",
+    "Spares the two wrappers above for hooks that are not timed, some 17 a step",
+    differs="Those get an empty context, unless the run has a profiler or this one has another's patch",
+)
 LIGHTNING_SAVE = Patch("Lightning", f"{_PL}:Trainer", "save_checkpoint", "Times `checkpoint`", CHECKPOINT)
 LIGHTNING_REMOVE = Patch(
     "Lightning", f"{_PL}.strategies:Strategy", "remove_checkpoint", "Times `checkpoint`", CHECKPOINT

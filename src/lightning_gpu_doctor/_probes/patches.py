@@ -11,6 +11,7 @@ from typing import Any
 from .guard import Guard
 from .patch_table import Patch
 from .wrapper_like_importlib_bootstrap import (
+    Answer,
     Args,
     Function,
     Hook,
@@ -22,7 +23,7 @@ from .wrapper_like_importlib_bootstrap import (
     wrapper_of,
 )
 
-__all__ = ["Args", "Instead", "Kwargs", "Observer", "Patches", "argument", "owner_of", "timed"]
+__all__ = ["Answer", "Args", "Instead", "Kwargs", "Observer", "Patches", "argument", "owner_of", "timed"]
 
 # Their classes are pickled by name. Any other may be copied whole.
 _FRAMEWORKS = ("torch", "lightning", "lightning_fabric", "pytorch_lightning", "accelerate", "transformers")

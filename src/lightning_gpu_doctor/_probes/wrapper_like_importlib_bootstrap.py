@@ -1,4 +1,4 @@
-"""The one wrapper behind every patch. It makes the original call itself, once, whatever its observer does.
+"""The one wrapper behind every patch. It makes the original call itself, once, even if its observer fails.
 
 The file's name matters. `warnings` and `logging` pass over frames whose file name holds "importlib"
 and "_bootstrap", so a warning from a wrapped function still names the line that called it.
@@ -38,6 +38,12 @@ class Instead(NamedTuple):
     kwargs: Kwargs
 
 
+class Answer(NamedTuple):
+    """A token that spares a call which is known to do nothing."""
+
+    result: Any
+
+
 class Hook:
     """Ties a wrapper to its observer. Once cut, the wrapper passes calls through and keeps nothing alive."""
 
@@ -69,6 +75,8 @@ def wrapper_of(original: Function, hook: Hook, is_method: bool) -> Function:
             token = None
         if token is None:
             return original(*args, **kwargs)
+        if type(token) is Answer:
+            return token.result
         if type(token) is Instead:
             token, args, kwargs = token
         try:
