@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .habits import SECRET
 from .spec import Spec
 
-_CHANGES_ANYWAY = re.compile(r"at 0x[0-9a-f]+|pid=\d+|(?m:^USDT:.*)")
+_CHANGES_ANYWAY = re.compile(r"at 0x[0-9a-f]+|pid=\d+|(?m:^USDT:.*)|[\d-]{10} [\d:]{8} \d+:\d+")
 _TROUBLE = re.compile(r"Traceback|Exception ignored|(?<!GPUDoctor)Warning:|Fatal")
 _OWN_FAILURE = re.compile(r"Training is not affected|GPU Doctor could not")
 
