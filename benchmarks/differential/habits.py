@@ -75,20 +75,22 @@ def alarm(job):
     signal.signal(signal.SIGALRM, expire)
     weight, dice = torch.zeros((), requires_grad=True), random.Random()
     side = DataLoader(range(10**9), collate_fn=sum, generator=torch.Generator())
+
+    def run_out():  # a function, since a signal at a loop's jump can escape the `try` around that loop
+        batches, late = iter(side), 0
+        signal.setitimer(signal.ITIMER_REAL, dice.uniform(0.0001, 0.001))
+        while late < 200:
+            (weight * next(batches)).backward()
+            late += not signal.getitimer(signal.ITIMER_REAL)[0]
+        time.sleep(0.5)
+        print("a time limit was lost")
+
     while True:
         yield
         with _quietly():
             for _ in range(8):
-                try:
-                    batches, late = iter(side), 0
-                    signal.setitimer(signal.ITIMER_REAL, dice.uniform(0.0001, 0.001))
-                    while late < 200:
-                        (weight * next(batches)).backward()
-                        late += not signal.getitimer(signal.ITIMER_REAL)[0]
-                    time.sleep(0.5)
-                    print("a time limit was lost")
-                except TimeoutError:
-                    pass
+                with contextlib.suppress(TimeoutError):
+                    run_out()
 
 
 @contextlib.contextmanager
