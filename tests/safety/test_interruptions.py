@@ -81,7 +81,15 @@ def test_a_signal_handlers_exception_arrives_from_every_place_in_a_run(raising):
     assert session.current is None and outer.doctors == []
 
 
-def test_a_signal_during_a_garbage_collection_arrives(raising):
+@pytest.fixture
+def no_other_gc_callbacks():
+    """Hypothesis leaves one behind, in which a handler's exception would be lost."""
+    others, gc.callbacks[:] = list(gc.callbacks), []
+    yield
+    gc.callbacks[:0] = others
+
+
+def test_a_signal_during_a_garbage_collection_arrives(raising, no_other_gc_callbacks):
     raising(TimeoutError)
 
     class Cycle:
