@@ -85,10 +85,6 @@ def lightning(tool, size, clock, folder):
             with computing():
                 return self.model(batch).mean()
 
-        def backward(self, loss):
-            with computing():
-                loss.backward()
-
         def on_train_batch_end(self, *args):
             self.trainer.should_stop = clock.tick()
 
@@ -125,7 +121,8 @@ def accelerate(tool, size, clock, folder):
     for batch in loader:
         with around_step(model):
             with computing():
-                accelerator.backward(model(batch).mean())
+                loss = model(batch).mean()
+            accelerator.backward(loss)
             optimizer.step()
             optimizer.zero_grad()
         if clock.tick():
@@ -140,6 +137,8 @@ def main(framework, tool, size, seconds, folder):
     while not Path(folder).with_name("go").exists():  # the other job may still be importing
         time.sleep(0.01)
     clock = Clock(seconds)
+    if size == "real":  # beneath any tool's wrapper, whose time would otherwise pass for arithmetic
+        torch.autograd._engine_run_backward = clock.computing()(torch.autograd._engine_run_backward)
     {"lightning": lightning, "accelerate": accelerate}[framework](tool, size, clock, folder)
     figures = clock.figures()
     if tool == "doctor":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._probes import patch_table
 from .._probes.interruptions import tolerating
@@ -23,23 +23,31 @@ _PHASES = {
 _INFERENCE_PHASES = _PHASES | dict.fromkeys(("validation_step", "test_step", "predict_step"), FORWARD)
 # These are part of the phase that they are called in.
 _INNER_HOOKS = ("transfer_batch_to_device", "configure_gradient_clipping", "on_save_checkpoint", "state_dict")
-_LIGHTNINGS_OWN = ("[Callback]", "[LightningModule]", "[LightningDataModule]", "[Strategy]")
+_LIGHTNINGS_OWN = ("[Callback]", "[LightningModule]", "[LightningDataModule]", "[Strategy]", "run_training")
 _MAX_ACTIONS = 1024
 
 
-class _Span(NamedTuple):
-    phase: str
-    owner: str | None
-    depths: list[int]  # of those that are open
+class _Span:
+    """An action that is timed. It also serves as that action's context."""
+
+    __slots__ = ("_depths", "_owner", "_timeline", "phase")
+
+    def __init__(self, timeline: Timeline, phase: str, owner: str | None = None) -> None:
+        self._timeline, self.phase, self._owner = timeline, phase, owner
+        self._depths: list[int] = []  # of those that are open
+
+    def __enter__(self) -> None:
+        self._depths.append(self._timeline.enter(self.phase, self._owner))
+
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        if self._depths:
+            self._timeline.leave(self._depths.pop())
 
 
 class _Nothing:
     """As `nullcontext`, without its two Python calls. `format` takes any arguments, and gives a false ""."""
 
     __enter__ = __exit__ = "".format
-
-
-_SKIP = Answer(_Nothing())
 
 
 def _does_nothing(profiler: Any) -> bool:
@@ -70,33 +78,38 @@ class ProfilerTap:
         self._trainer, self._timeline, self._own_callback = trainer, timeline, own_callback
         self._profiler = trainer.profiler
         self._spans: dict[str, _Span | None] = {}
-        self._untimed: set[str] = set()
+        self._answers: dict[str, Answer] = {}  # contexts that cost less than Lightning's generator
+        self._forward: Answer | None = None
+        self._ours: tuple[object, object] | None = None  # `start` and `stop`, if they only tell the doctor
 
     def install(self, patches: Patches) -> None:
-        profiler, may_skip = self._profiler, _does_nothing(self._profiler)
+        profiler, may_answer = self._profiler, _does_nothing(self._profiler)
         patches.apply(patch_table.PROFILER_START, Observer(self._on_start), type(profiler))
         patches.apply(patch_table.PROFILER_STOP, Observer(self._on_stop), type(profiler))
-        if may_skip:
+        if may_answer:
             self._ours = (profiler.start, profiler.stop)
             patches.apply(patch_table.PROFILER_PROFILE, Observer(self._on_profile), type(profiler))
 
     def _on_profile(self, args: Args, kwargs: Kwargs) -> Answer | None:
         profiler, action = args[0], args[-1]
-        is_untimed = profiler is self._profiler and type(action) is str and action in self._untimed
-        return _SKIP if is_untimed and (profiler.start, profiler.stop) == self._ours else None
+        answer = self._answers.get(action) if profiler is self._profiler and type(action) is str else None
+        if answer is self._forward and (self._profiler.start, self._profiler.stop) != self._ours:
+            self._answers, self._ours = {}, None  # somebody else listens by now
+            return None
+        return answer
 
     def _on_start(self, args: Args, kwargs: Kwargs) -> None:
         action = args[1] if len(args) > 1 else kwargs.get("action_name")
         if args[0] is self._profiler and type(action) is str:
             span = self._spans[action] if action in self._spans else self._learn(action)
             if span is not None:
-                span.depths.append(self._timeline.enter(span.phase, span.owner))
+                span.__enter__()
 
     def _on_stop(self, args: Args, kwargs: Kwargs) -> None:
         action = args[1] if len(args) > 1 else kwargs.get("action_name")
         span = self._spans.get(action) if type(action) is str else None
-        if span is not None and span.depths and args[0] is self._profiler:
-            self._timeline.leave(span.depths.pop())
+        if span is not None and args[0] is self._profiler:
+            span.__exit__()
 
     def _learn(self, action: str) -> _Span | None:
         span = None
@@ -104,21 +117,23 @@ class ProfilerTap:
             with tolerating(Exception):  # the time then stays with the phase around it
                 span = self._span_for(action)
             self._spans[action] = span
-            if span is None and action.startswith(_LIGHTNINGS_OWN):
-                self._untimed.add(action)
+            if self._ours and action.startswith(_LIGHTNINGS_OWN):
+                self._answers[action] = Answer(span or _Nothing())
+                if span and span.phase is FORWARD:
+                    self._forward = self._answers[action]
         return span
 
     def _span_for(self, action: str) -> _Span | None:
-        subject, _, hook = action.rpartition(".")
+        (subject, _, hook), module = action.rpartition("."), self._trainer.lightning_module
         if hook in self._phases and (subject.startswith("[") or action == "optimizer_step"):
-            return _Span(self._phases[hook], None, [])
+            return _Span(self._timeline, self._phases[hook])
         if hook in _INNER_HOOKS or not hook.startswith("on_"):
             return None
         if subject.startswith("[Callback]"):
             for callback in self._trainer.callbacks:
                 is_it = subject == f"[Callback]{callback.state_key}"
                 if is_it and _overrides(callback, hook) and not isinstance(callback, self._own_callback):
-                    return _Span(OTHER, type(callback).__name__, [])
-        elif subject.startswith("[LightningModule]") and _overrides(self._trainer.lightning_module, hook):
-            return _Span(OTHER, f"{type(self._trainer.lightning_module).__name__}.{hook}", [])
+                    return _Span(self._timeline, OTHER, type(callback).__name__)
+        elif subject.startswith("[LightningModule]") and _overrides(module, hook):
+            return _Span(self._timeline, OTHER, f"{type(module).__name__}.{hook}")
         return None

@@ -61,10 +61,10 @@ class TorchHooks:
         # Activation checkpointing runs a backward pass inside another. `autograd.grad` accumulates nothing.
         if self._in_backward or not kwargs.get("accumulate_grad", True):
             return None
-        loss = argument(args, kwargs, 0, "tensors")
+        loss = args[0] if args else kwargs.get("tensors")
         if type(loss) in (list, tuple) and loss:
             loss = loss[0]
-        if not is_a(loss, Tensor):
+        if type(loss) is not Tensor and not is_a(loss, Tensor):
             return None
         monitor = self._monitor
         if self._loop.infers_forward:

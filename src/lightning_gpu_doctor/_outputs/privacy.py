@@ -37,8 +37,10 @@ def scrubber() -> Callable[[str], str]:
         *((re.compile(p), new) for p, new in words),
     ]
 
+    values = secrets.secret_values()
+
     def scrub(text: str) -> str:
-        text = secrets.scrub(text)  # a report of an earlier release has its lines as they were
+        text = secrets.scrub(text, values)  # a report of an earlier release has its lines as they were
         for pattern, replacement in rules:
             text = pattern.sub(replacement, text)
         return text

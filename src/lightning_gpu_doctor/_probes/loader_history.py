@@ -246,10 +246,10 @@ class Fetch(Struct, gc=False):
 
     def add_to(self, window: OpenWindow) -> None:
         opened: EpochLoader = self.epoch.loader
-        totals = opened.registry.totals(self.epoch, window)
+        history = opened.registry.history_of(self.epoch)
+        totals = window.loaders[history.name] if history.name else OpenLoader()
         sums = totals.sums
         sums["sampler_s"] += self.sampler_s
-        history = opened.registry.history_of(self.epoch)
         if self.kind == "end":
             history.length = opened.fetched
         if self.kind in ("end", "drop"):
@@ -260,7 +260,7 @@ class Fetch(Struct, gc=False):
         if self.kind != "next":
             sums["opening_s"] += self.seconds
             sums["opening_sampler_s"] += self.sampler_s
-        sums["passes"] += self.kind == "first"
+            sums["passes"] += self.kind == "first"
         sums["fetches"] += self.kind != "iter"
         if self.ready is not None:
             add_reading(totals.gauges, "ready", self.ready)

@@ -11,6 +11,7 @@ from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from msgspec import Struct
 from torch.utils.data import dataloader
 
 from .._clock import time
@@ -57,7 +58,7 @@ class _IteratorState:
         self.pin_thread_cpu_s: float | None = None
 
 
-class _Call(NamedTuple):
+class _Call(Struct, gc=False):
     state: _IteratorState
     depth: int  # 0 if it made no mark
     started_s: float

@@ -153,8 +153,8 @@ PROFILER_PROFILE = Patch(
     "Lightning",
     f"{_PL}.profilers:PassThroughProfiler",
     "profile",
-    "Spares the two wrappers above for hooks that are not timed, some 17 a step",
-    differs="Those get an empty context, unless the run has a profiler or this one has another's patch",
+    "Spares Lightning's generator and the two wrappers above, some 29 times per step",
+    differs="Lightning's own hooks get a context of the doctor's, unless the run has a profiler or this one has another's patch",
 )
 LIGHTNING_SAVE = Patch("Lightning", f"{_PL}:Trainer", "save_checkpoint", "Times `checkpoint`", CHECKPOINT)
 LIGHTNING_REMOVE = Patch(

@@ -132,8 +132,7 @@ class StackSampler:
                 time.sleep(min(gap_s, _LEAD_S))
             # At once: the other thread soon takes the GIL back, which would count as a wait for it.
             switches_after, context = context_switches(), getattr(source, attribute)
-            stack = stack_of(self._thread_id)
-            if not stack or context is None:
+            if context is None or not (stack := stack_of(self._thread_id)):
                 return None
             seconds = time.perf_counter() - started_s
             if switches is None:

@@ -12,6 +12,8 @@ from threading import get_ident
 from types import MethodType
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from .._clock import time
 from .compiler import is_tracing
 
@@ -38,8 +40,8 @@ class Instead(NamedTuple):
     kwargs: Kwargs
 
 
-class Answer(NamedTuple):
-    """A token that spares a call which is known to do nothing."""
+class Answer(Struct):
+    """A token that spares a call which is known to do nothing but tell the doctor."""
 
     result: Any
 
@@ -64,9 +66,11 @@ class Hook:
 
 
 def wrapper_of(original: Function, hook: Hook, is_method: bool) -> Function:
+    thread_id = hook.thread_id
+
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         observer = None if is_tracing() else hook.observer
-        if observer is None or hook.thread_id not in (None, get_ident()) or (is_method and not args):
+        if observer is None or (thread_id and thread_id != get_ident()) or (is_method and not args):
             return original(*args, **kwargs)
         try:
             token = observer.before(args, kwargs)

@@ -45,8 +45,9 @@ def excerpt(text: str, most_characters: int) -> str:
     return scrub(text)[:most_characters].encode(errors="replace").decode()
 
 
-def scrub(text: str) -> str:
-    for value in sorted(_secret_variables(), key=len, reverse=True):
+def scrub(text: str, values: list[str] | None = None) -> str:
+    """`values` spares the search of the environment, for a caller with many texts."""
+    for value in secret_values() if values is None else values:
         text = text.replace(value, _HIDDEN)
     text = _KNOWN_PREFIX.sub(lambda found: _HIDDEN if re.search(r"[A-Z\d]", found[1]) else found[0], text)
     for pattern, replacement in _FORMS:
@@ -55,11 +56,12 @@ def scrub(text: str) -> str:
     return _scrub_strings(text)
 
 
-def _secret_variables() -> list[str]:
+def secret_values() -> list[str]:
+    """Those in the environment, the longest first."""
     # Not `items()`, which raises if the training thread deletes a variable meanwhile.
     names = (name for name in list(os.environ) if name not in ("PWD", "OLDPWD"))  # the shell's folders
     values = (os.environ.get(name, "") for name in names if _SECRET_VARIABLE.search(name))
-    return [value for value in values if len(value) >= 6]
+    return sorted((value for value in values if len(value) >= 6), key=len, reverse=True)
 
 
 def _scrub_strings(line: str) -> str:
