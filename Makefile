@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 # Tests that rest on no speed run side by side, and those of stalls and tuning mostly sleep.
 # The others need both cores to themselves.
 UNTIMED := tests/diagnosis tests/outputs tests/traces $(wildcard tests/test_*.py tests/gpu/test_*_rules.py) \
-	$(patsubst %,tests/integrations/test_%.py,run_command notebook output_places private_attributes set_at compiled life_cycle rank_rules) \
+	$(patsubst %,tests/integrations/test_%.py,run_command notebook output_places private_attributes set_at compiled life_cycle rank_rules remote_folders trackers) \
 	$(patsubst %,tests/gpu/test_gpu_%.py,generated_workloads cuda_calls sharded_ranks replay field_cases)
 
 test: lint

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_gpu_doctor import load_report
 
 _STRETCH_STEPS = 500
+_BLOCKS = 16  # for a step of about 20 ms
 
 
 class Rows(Dataset):
@@ -64,7 +65,7 @@ class Clock:
 def build(size):
     if size == "null":
         return nn.Linear(1, 1), DataLoader(Rows(1), batch_size=1)
-    blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(11)]
+    blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(_BLOCKS)]
     return nn.Sequential(*blocks), DataLoader(Rows(256), batch_size=160, num_workers=2)
 
 

@@ -1,5 +1,6 @@
 """The figures of docs/predictions.md, and what the model takes from the user's machine."""
 
+import cpu_records
 import pytest
 from cpu_records import STEPS_PER_WINDOW, Feed, Stretch, advisory, report_of, warned
 
@@ -51,3 +52,11 @@ def test_slow_batches_hold_others_up_only_in_order(in_order):
     feed = Feed(2, 0, 72, settings={"recent": recent, "in_order": in_order})
     found = advisory(report_of(Stretch({"fetch": 55}), [feed]), "slow-samples")
     assert ("in order" in found.evidence) == ("in_order=False" in found.fix) == in_order
+
+
+def test_cures_of_different_costs_add_up_in_the_reports_joint_gain():
+    costs = {"checkpoint": 20.0, "other": 20.0}
+    lines = [cpu_records.Line("other", 20, interpreter=1.0)]
+    report = cpu_records.report_of(cpu_records.Stretch(costs, lines, {"checkpoints": 10}))
+    assert [one.speedup.expected < 1.6 for one in report.advisories] == [True, True]
+    assert 2.2 < report.warnings_speedup <= 3.0

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from lightning_gpu_doctor._diagnosis.diagnose import diagnose
 from lightning_gpu_doctor._diagnosis.rank_summary import shortened, summarize
 from lightning_gpu_doctor._records.advice import Advisory, Location, StepTimes
-from lightning_gpu_doctor._records.measurements import Load, Loader, Measurements, RankSummary, Setup
+from lightning_gpu_doctor._records.measurements import Load, Loader, Machine, Measurements, RankSummary, Setup
 from lightning_gpu_doctor._records.window import LoaderTotals, Window
 
 STEPS = 100
@@ -68,6 +68,25 @@ def test_straggler_and_its_cause(late, why, fix):
     assert advisory.ranks == [2] and why in advisory.evidence and fix in advisory.fix
     assert advisory.speedup.expected == pytest.approx(142 / 92, rel=0.02)
     assert not warning(report, "communication-bound")
+
+
+def test_a_slow_loader_on_another_rank_makes_one_story():
+    seconds = 20 * STEPS / 1e3
+    totals = LoaderTotals(fetches=STEPS, wait_s=seconds, loads=STEPS, load_s=seconds, cpu_s=seconds)
+    own = {
+        "window": {"loaders": {"train": totals}},
+        "loaders": [Loader("train", recent=[Load(0.02, 0)] * 16)],
+    }
+    own["machine"] = Machine(16, 16)
+    stuck = replace(STARVED, code="slow-storage")
+    alone = report_of([rank(n, fetch=20) for n in range(3)], **own)
+    assert warning(alone, "too-few-workers") and alone.loaders[0].speedup_by_workers
+    report = report_of(
+        [rank(0, 82, fetch=20), rank(1, 102), rank(2, fetch=100, fields={"advisory": stuck})], **own
+    )
+    assert [(one.code, one.ranks) for one in report.advisories if one.speedup] == [("straggler", [2])]
+    assert "gains nothing until rank 2 keeps up" in report.advisories[1].fix
+    assert not report.loaders[0].speedup_by_workers
 
 
 def test_several_stragglers_are_all_named():

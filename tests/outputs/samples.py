@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from datetime import datetime, timedelta, timezone
 
 from msgspec.structs import asdict, replace
 
@@ -187,3 +188,17 @@ def with_text(text: str) -> Report:
 
 def all_kinds() -> list[Report]:
     return [empty(), healthy(), sick(), on_gpu(), many_ranks(), with_text(HOSTILE)]
+
+
+def of_job(report: Report, age_s: float = 0, script: str = "train.py", **measured) -> Report:
+    """The report as a run of one script's would be, written that long ago."""
+    written = datetime.now(timezone.utc) - timedelta(seconds=age_s)
+    run_id, own = f"{written:%Y-%m-%dT%H-%M-%S}-7f3a", report.measurements
+    fields = {
+        "run_id": run_id,
+        "script": script,
+        "setup": replace(own.setup, weights=1000),
+        "report_gap_s": 30,
+    }
+    fields = asdict(report) | {"measurements": replace(own, **fields | measured), "state": ""}
+    return Report(**fields | {"run_id": run_id, "written_at": written.isoformat(timespec="seconds")})

@@ -5,7 +5,7 @@ import pytest
 import samples
 from msgspec.structs import replace
 
-from lightning_gpu_doctor._outputs import charts, page
+from lightning_gpu_doctor._outputs import charts, markdown, page
 from lightning_gpu_doctor._outputs.wording import plain
 from lightning_gpu_doctor._records.advice import StepTimes
 from lightning_gpu_doctor._records.report import Point
@@ -65,11 +65,26 @@ def test_a_thousand_ranks_make_a_small_page_that_still_shows_the_slow_one():
     assert charts.rank_chart(report).tips[0][1].startswith("Rank 3:")
 
 
-def test_a_curve_has_a_gap_where_nothing_was_measured():
-    values = [{"gpu/utilization_percent": 50.0}, {}, {"gpu/utilization_percent": 100.0}, {}]
+def line_of(percents):
+    values = [{} if percent is None else {"gpu/utilization_percent": percent} for percent in percents]
     history = [Point(n, 1, StepTimes(1.0), value) for n, value in enumerate(values)]
     (chart,), _ = charts.curves(replace(samples.sick(), history=history))
-    assert dict(chart.paths)["gd-line"] == "M0.0 50.0L12.5 50.0H25.0M50.0 0.0L62.5 0.0H75.0"
+    return dict(chart.paths)["gd-line"]
+
+
+def test_a_curve_is_whole_between_its_readings():
+    assert line_of([None, 50.0, None, 100.0, None]) == "M0.0 50.0L30.0 50.0L70.0 0.0H100.0"
+
+
+def test_a_curve_ends_soon_after_its_readings_do():
+    assert line_of([50.0, 50.0, *[None] * 8]).endswith("L15.0 50.0H50.0")
+
+
+def test_a_page_and_a_text_from_mid_run_say_so_first():
+    report = samples.of_job(samples.sick(), finished=False)
+    dated = f"as of step 480, {report.written_at[:10]}"
+    for text in (Parsed(page.render_embedded(report)).text, markdown.advisories_text(report)):
+        assert text.index(dated) < text.index("starving")
 
 
 @pytest.mark.parametrize("steps", [[0], [5, 5, 5], [9, 3, 4], [0, 0, 1], [10, 10**9]])

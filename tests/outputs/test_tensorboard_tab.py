@@ -17,13 +17,15 @@ from msgspec.structs import replace
 from werkzeug.test import Client
 
 from lightning_gpu_doctor._outputs import page as report_page
-from lightning_gpu_doctor._outputs import trace_reports, tuning_file
+from lightning_gpu_doctor._outputs import tuning_file
 from lightning_gpu_doctor._outputs.folder import RunFolder
+from lightning_gpu_doctor._outputs.process import this_process
 from lightning_gpu_doctor._outputs.report_file import encode, load_report
-from lightning_gpu_doctor._outputs.run_index import log_folders
-from lightning_gpu_doctor._outputs.tensorboard_tab import DoctorPlugin
 from lightning_gpu_doctor._records.advice import Speedup
 from lightning_gpu_doctor._records.tuning import Cure, Tuning
+from lightning_gpu_doctor._runs import trace_reports
+from lightning_gpu_doctor._runs.index import log_folders
+from lightning_gpu_doctor._runs.tab import DoctorPlugin
 
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
 expect = playwright.expect
@@ -100,13 +102,14 @@ def test_the_tab_follows_the_run_the_choice_and_the_theme_behind_a_prefix(page, 
     spec = f"--logdir_spec=<b>old:{tmp_path / 'old'},new:{tmp_path / 'new'}"
     with tensorboard(spec, "--load_fast=false", "--path_prefix=/behind/proxy") as address:
         tab = open_tab(page, address)
-        tab.get_by_label("Run").first.select_option("new/gpu_doctor")
+        tab.get_by_role("link", name="new", exact=True).click()
         tab.get_by_text("AdamW is not fused").click()
         tab.locator("body").evaluate("() => window.scrollTo(0, 400)")
         live.write("report.json", encode(replace(samples.sick(), steps=999)))
         expect(tab.locator(".gd-steps")).to_have_text("999")
         assert tab.locator("body").evaluate("() => window.scrollY") == 400
         expect(tab.locator("details[open]")).to_have_count(1)
+        expect(tab.locator("details[open] > summary")).to_be_focused()
 
         view = tab.locator("main .gpu-doctor")
         expect(view).to_have_css("color-scheme", "light")
@@ -114,7 +117,7 @@ def test_the_tab_follows_the_run_the_choice_and_the_theme_behind_a_prefix(page, 
         page.get_by_role("menuitem", name="Dark").click()
         expect(view).to_have_css("color-scheme", "dark")
 
-        tab.locator("select").select_option(label="<b>old/gpu_doctor")
+        tab.get_by_role("link", name="<b>old").click()
         expect(tab.locator("h1")).to_contain_text("<img src=x onerror=alert(1)>")
         expect(tab.locator("img")).to_have_count(0)
 
@@ -125,8 +128,9 @@ def test_the_tab_diagnoses_and_draws_a_trace_and_explains_a_cut_one(page, tmp_pa
     os.truncate(job.write(tmp_path / "cut" / "b.pt.trace.json"), 3000)
     with tensorboard(f"--logdir={tmp_path}") as address:
         tab = open_tab(page, address)
+        tab.get_by_role("link", name="trace: cut").click()
         expect(tab.locator("body")).to_contain_text("the trace is cut short")
-        tab.locator("select").select_option(label="trace: good/a.pt.trace.json.gz")
+        tab.get_by_role("link", name="trace: good/a.pt.trace.json.gz").click()
         expect(tab.locator("article h2").first).to_contain_text("The GPU computes in fp32")
         expect(tab.get_by_role("img", name="One step on the GPU")).to_be_visible()
         expect(tab.locator("main")).to_contain_text("<img src=x onerror=alert(1)>")
@@ -145,6 +149,103 @@ def test_the_tab_shows_a_tuning_as_text(page, tmp_path):
         expect(tab.get_by_role("row", name="four workers")).to_contain_text("3.1x (2.9x to 3.3x)")
         expect(tab.get_by_role("row", name="fused=True")).to_contain_text("<img src=x onerror=alert(1)>")
         expect(tab.locator("img")).to_have_count(0)
+        page.set_viewport_size({"width": 400, "height": 900})
+        result = tab.get_by_role("cell", name="kept").bounding_box()
+        assert result["x"] + result["width"] <= 400
+
+
+def test_each_runs_state_stands_in_the_table_and_at_the_top_of_its_page(page, tmp_path):
+    alive = this_process()
+    reports = {
+        "killed": samples.of_job(samples.sick(), finished=False, process=replace(alive, start_ticks=1)),
+        "running": samples.of_job(samples.sick(), finished=False, process=alive),
+        "interrupted": samples.of_job(samples.sick(), error="KeyboardInterrupt"),
+        "finished": samples.of_job(samples.sick(), age_s=7 * 86400),
+    }
+    for state, report in reports.items():
+        save(tmp_path / f"run-{state}", report)
+    with tensorboard(f"--logdir={tmp_path}") as address:
+        tab = open_tab(page, address)
+        for state in reports:
+            link = tab.get_by_role("link", name=f"run-{state}", exact=True)
+            expect(link.locator("xpath=../..").locator("[data-column=state]")).to_have_text(state)
+            link.click()
+            expect(tab.locator("main .gd-page > :first-child .gd-tag")).to_have_text(state)
+        expect(tab.locator(".gd-shown")).to_contain_text("written 7 days ago")  # the file is new
+
+
+def test_one_of_200_runs_is_found_linked_and_compared(page, tmp_path):
+    for number in range(200):
+        report = samples.timed(samples.times(forward=10.0 + number), points=8)
+        save(tmp_path / f"exp {number}", samples.of_job(report, age_s=1000 - number))
+    save(tmp_path / "mine & co", samples.of_job(samples.on_gpu(), age_s=5000))
+    with tensorboard(f"--logdir={tmp_path}") as address:
+        tab = open_tab(page, address)
+        names = tab.locator("tbody [data-column=run] a")
+        expect(names.first).to_have_text("exp 199")
+        tab.get_by_role("button", name="Speed").click()
+        expect(names.first).to_have_text("exp 0")
+        tab.get_by_role("button", name="GPU-hours back").click()
+        expect(names.first).to_have_text("mine & co")
+        tab.get_by_label("Search runs").fill("STARVING finished")
+        expect(names).to_have_text(["mine & co"])
+        names.click()
+        page.reload()
+        expect(tab.locator(".gd-shown b")).to_have_text("mine & co")
+        expect(tab.locator("h1")).to_contain_text("waits for data")
+
+        for name in ("exp 10", "exp 0"):
+            tab.get_by_label(f"Compare {name}", exact=True).check()
+        expect(tab.locator("h1")).to_contain_text("B is slower than A (-50.0%")
+        page.reload()
+        expect(tab.locator("h1")).to_contain_text("B is slower than A (-50.0%")
+
+
+def test_an_open_tab_shows_the_run_after_the_fix_and_what_it_gained(page, tmp_path):
+    save(tmp_path / "project", samples.of_job(samples.sick(), age_s=60))
+    with tensorboard(f"--logdir={tmp_path}") as address:
+        tab = open_tab(page, address)
+        expect(tab.locator("article")).to_contain_text("starving")
+        save(tmp_path / "project", samples.of_job(samples.healthy()))
+        expect(tab.locator(".gd-notices")).to_contain_text("3.1x faster than the last run of this job")
+        expect(tab.locator(".gd-notices")).to_contain_text("num_workers: 1 -> 4")
+        expect(tab.locator("main")).to_contain_text("No warnings")
+        names = tab.locator("tbody [data-column=run] a")
+        expect(names).to_have_text([re.compile(r"project/\d{4}-")] * 2)
+        names.last.click()
+        expect(tab.locator(".gd-notices")).to_contain_text("This job has a later run")
+        tab.get_by_role("link", name="Compare with it.").click()
+        expect(tab.locator("h1")).to_contain_text("B is 3.1x faster than A")
+
+
+def test_a_fault_shows_an_error_and_never_the_previous_runs_page(page, tmp_path):
+    save(tmp_path / "good", samples.of_job(samples.sick()))
+    save(tmp_path / "other", samples.of_job(samples.healthy(), age_s=9))
+    odd = samples.many_ranks()
+    ranks = [replace(rank, rank=-1) for rank in odd.measurements.ranks]
+    save(tmp_path / "odd", samples.of_job(odd, age_s=99, ranks=ranks, world_size=0))
+    with tensorboard(f"--logdir={tmp_path}") as address:
+        tab = open_tab(page, address)
+        expect(tab.locator("h1")).to_contain_text("waits for data")
+        tab.get_by_role("link", name="odd", exact=True).click()
+        expect(tab.locator("main")).to_contain_text("can't be drawn")
+        tab.get_by_role("link", name="good", exact=True).click()
+        expect(tab.locator("h1")).to_contain_text("waits for data")
+        page.context.set_offline(True)
+        tab.get_by_role("link", name="other", exact=True).click()
+        expect(tab.get_by_role("alert")).to_contain_text("TensorBoard does not answer")
+        expect(tab.locator("main")).to_be_empty()
+        page.context.set_offline(False)
+        expect(tab.locator("main")).to_contain_text("No warnings")
+        expect(tab.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_gpu_runs_file_is_readable_at_400_px(page, tmp_path):
+    (tmp_path / "report.html").write_text(report_page.render(samples.on_gpu()), encoding="utf-8")
+    page.set_viewport_size({"width": 400, "height": 900})
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") == 400
+    assert max(row.bounding_box()["height"] for row in page.locator(".gd-phases tr").all()) < 30
 
 
 def test_the_file_follows_the_system_theme_and_copies_without_the_clipboard_api(page, tmp_path):
@@ -175,7 +276,8 @@ def test_the_tab_is_inactive_without_a_report(tmp_path):
 
 
 def test_a_spec_may_mix_named_and_bare_folders():
-    assert log_folders("", "a:/x,/y:z") == [("a", Path("/x")), ("", Path("/y:z"))]
+    found = [(one.prefix, one.known_as(one.path)) for one in log_folders("", "a:/x,/y:z,b:memory://logs")]
+    assert found == [("a", "/x"), ("", "/y:z"), ("b", "memory://logs")]
 
 
 def test_a_trace_that_is_still_being_read_holds_no_request_up(tmp_path, monkeypatch):

@@ -103,11 +103,11 @@ def test_folder_deleted_and_then_taken_by_another_run(capsys):
     assert str(ours / "report.html") in capsys.readouterr().err
 
 
-def test_remote_folder_gets_a_local_one():
-    (complaint,) = harmless(watch(log_dir="s3://bucket/logs"))
-    assert "s3://" in complaint
+def test_a_remote_folder_without_a_driver_gets_a_local_one():
+    (complaint,) = harmless(watch(log_dir="nosuch://bucket/logs"))
+    assert "nosuch://" in complaint
     assert load_report(".").steps == 12
-    assert not Path("s3:").exists()
+    assert not Path("nosuch:").exists()
 
 
 def test_system_without_proc(monkeypatch):

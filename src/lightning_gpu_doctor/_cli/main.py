@@ -46,6 +46,8 @@ def main(argv: list[str] | None = None) -> int:
         return reading.report(args.path, args.format, args.rediagnose)
     if args.command == "trace":
         return reading.trace(args.paths, args.format)
+    if args.command == "runs":
+        return reading.runs(args.folder, args.format, args.sort)
     if args.command == "explain":
         return reading.explain(args.code)
     if args.command == "compare":
@@ -160,6 +162,16 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("path", metavar="PATH", help=_PATH_HELP)
     report.add_argument("--format", choices=_FORMATS, default="terminal")
     report.add_argument("--rediagnose", action="store_true", help="apply today's rules to its measurements")
+
+    runs = commands.add_parser("runs", help="list the runs in a folder, and what their cures would give back")
+    runs.add_argument("folder", metavar="DIR", help="a log folder or its URL, searched to any depth")
+    runs.add_argument("--format", choices=("terminal", "csv", "json"), default="terminal")
+    runs.add_argument(
+        "--sort",
+        choices=("back", "started", "speed", "run"),
+        default="back",
+        help="by the GPU-hours that cures would give back (default), the latest, the slowest, or by name",
+    )
 
     trace = commands.add_parser("trace", help="diagnose traces of PyTorch's profiler")
     trace.add_argument(

@@ -1,8 +1,9 @@
-"""The commands that only read: report, trace, explain and compare. None of them imports torch."""
+"""The commands that only read: report, runs, trace, explain and compare. None of them imports torch."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
 import difflib
 import os
 import shutil
@@ -42,6 +43,29 @@ def report(path: str, form: str, rediagnose: bool) -> int:
         except (ArithmeticError, LookupError, ValueError) as error:
             return _refuse(plain(f"{path}: damaged report (its measurements don't fit together: {error!r})"))
     return _print(found, form)
+
+
+def runs(folder: str, form: str, sort: str) -> int:
+    from .._outputs import run_table
+    from .._runs.index import LogFolder
+    from .._runs.table import RunTable
+
+    try:
+        with contextlib.closing(LogFolder(folder)) as searched:
+            rows = RunTable().rows(searched.reports())
+    except ReportError as error:
+        return _refuse(str(error))
+    if not rows and form == "terminal":
+        return _refuse(plain(f"{folder}: no GPU Doctor report.json in this folder or beneath it"))
+    if sort == "run":
+        rows.sort(key=lambda row: row.run)
+    elif sort != "started":
+        rows.sort(key=lambda row: run_table.order(row)[sort], reverse=sort == "back")
+    if form == "terminal":
+        show(run_table.as_text(rows, shutil.get_terminal_size((160, 24)).columns))
+    else:
+        show(run_table.as_csv(rows) if form == "csv" else run_table.as_json(rows), as_file=True)
+    return 0
 
 
 def trace(paths: list[str], form: str) -> int:

@@ -85,11 +85,19 @@ def diagnose(
     rules = catalogue.every_rule() if rules is None else rules
     rules = [rule for rule in rules if not (measured.is_inference and rule.code in inference.TRAINING_ONLY)]
     report = replace(report, **resolve(run, rules, attempt)._asdict())
+    report = _without_own_curves(report)
     if measured.stall:  # the steps before it say nothing of the job as it is
         ended = "The run ended in a stall" if measured.finished else "The job has stalled"
         headline = f"{ended}: no step for {duration(measured.stall.seconds)}."
         report = replace(report, verdict="inconclusive", headline=headline, ruled_out=[])
     return inference.reworded(report) if measured.is_inference else report
+
+
+def _without_own_curves(report: Report) -> Report:
+    """Where another rank's loader is at fault, this rank's would show that more workers gain nothing."""
+    theirs = {one.target for one in report.advisories if report.measurements.rank not in one.ranks}
+    loaders = [replace(one, speedup_by_workers={}) if one.name in theirs else one for one in report.loaders]
+    return replace(report, loaders=loaders)
 
 
 def _with_profile(report: Report, run: Run, profile: Profile) -> Report:

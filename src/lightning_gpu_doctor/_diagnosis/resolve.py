@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from .._records.advice import SEVERITIES, Advisory, RuledOut
-from . import what_if
+from .._records.names import FETCH
+from . import calibration, what_if
 from .gpu_time import HOST_PHASES
+from .late_ranks import lateness
 from .lines import locations
 from .rule import CRITICAL_GAIN, WARNING_GAIN, Cleared, Finding, Rule, Turn
 from .run import Run
@@ -37,6 +39,7 @@ class _Priced(NamedTuple):
 
 class Resolution(NamedTuple):
     advisories: list[Advisory]
+    warnings_speedup: float | None
     info_speedup: float | None
     ruled_out: list[RuledOut]
 
@@ -52,7 +55,7 @@ def resolve(run: Run, rules: Iterable[Rule], attempt: Attempt) -> Resolution:
             for result in attempt(f"the rule {rule.code}", partial(_apply, rule, seen)) or ():
                 (cleared if isinstance(result, RuledOut) else found).append(result)
             run.pause()
-    standing = _standing(found)
+    standing = _while_waiting(run, _standing(found))
     wanted = [one for one in standing if one.advisory.code not in run.measured.ignore]
     shown = [one for one in wanted if not any(_covers(other, one) for other in wanted)]
     small = [
@@ -66,6 +69,7 @@ def resolve(run: Run, rules: Iterable[Rule], attempt: Attempt) -> Resolution:
     codes |= {summary.advisory.code for summary in run.measured.ranks if summary.advisory}
     return Resolution(
         advisories,
+        _warnings_speedup(run, shown),
         what_if.speedup(run, together(small)).expected if small else None,
         [
             entry
@@ -74,6 +78,24 @@ def resolve(run: Run, rules: Iterable[Rule], attempt: Attempt) -> Resolution:
             if entry.code == code and code not in codes
         ],
     )
+
+
+def _warnings_speedup(run: Run, shown: list[_Priced]) -> float | None:
+    """Two cures of one phase or loader may be for the same cost, so only the better one counts."""
+    warnings = [
+        one
+        for one in sorted(shown, key=lambda one: _order(one.advisory))
+        if one.advisory.severity != "info" and one.advisory.speedup and not one.finding.is_paid_once
+    ]
+    if not warnings:
+        return None
+    savings, taken = [], set[str]()
+    for saving in filter(None, (one.saving for one in warnings)):
+        if taken.isdisjoint(parts := {*saving.host_s, *saving.step_s, *saving.pipelines}):
+            savings.append(saving)
+            taken |= parts
+    joint = what_if.gain(run, together(savings)) if len(savings) > 1 else 1.0
+    return round(max(min(joint, calibration.MAX_SPEEDUP), _gain(warnings[0].advisory)), 2)
 
 
 def _place_in_manual(rule: Rule) -> tuple[str, int]:
@@ -157,6 +179,24 @@ def _hides_behind_loader(run: Run, saving: Saving) -> bool:
 
 def _standing(found: list[_Priced]) -> list[_Priced]:
     return [one for one in found if not any(_names(other, one, other.finding.rules_out) for other in found)]
+
+
+def _while_waiting(run: Run, found: list[_Priced]) -> list[_Priced]:
+    """What this rank saves is lost in its wait for a late one, unless that rank would save it too."""
+    late = lateness(run)
+    if late is None or not late.is_late or run.measured.rank in late.late_ranks:
+        return found
+    theirs = late.slow.advisory.code if late.slow.advisory else None
+
+    def settled(one: _Priced) -> _Priced:
+        # A late rank that waits for its loader gains nothing from a quicker step either.
+        is_lost = late.phase == FETCH or one.advisory.target is not None
+        if not (is_lost and one.saving) or one.finding.min_severity or one.advisory.code == theirs:
+            return one
+        fix = f"{one.advisory.fix} It gains nothing until rank {late.slow.rank} keeps up."
+        return _Priced(one.finding, None, replace(one.advisory, severity="info", speedup=None, fix=fix))
+
+    return [settled(one) for one in found]
 
 
 def _covers(one: _Priced, other: _Priced) -> bool:

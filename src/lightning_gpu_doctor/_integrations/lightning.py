@@ -49,6 +49,7 @@ class _Fit:
         self._backward_depth = 0
         started.replaceable, started.optional = False, not trains
         monitor.find_log_dir_with(self._log_dir)
+        monitor.loggers = list(trainer.loggers)
         self.is_manual = trains and not trainer.lightning_module.automatic_optimization
         # Under automatic optimization, Lightning's own actions already cover the update.
         self.counts_updates = not (self.is_manual and HAS_OPTIMIZER_HOOKS)
@@ -140,9 +141,10 @@ class _Fit:
 
     def _forward_scalars(self, axis_step: int) -> None:
         if scalars := self.monitor.take_scalars():
+            step = self.monitor.axis.place(axis_step)
             for logger in self._trainer.loggers:
                 if "TensorBoard" not in type(logger).__name__:  # it shows our own event file already
-                    logger.log_metrics(dict(scalars), step=axis_step)
+                    logger.log_metrics(dict(scalars), step=step)
 
 
 class GPUDoctor(Doctor, _Callback):
@@ -165,7 +167,7 @@ class GPUDoctor(Doctor, _Callback):
         """The diagnosis so far, or of the last run. Before any run it has no steps."""
         if self._monitor is None:
             with tolerating(OSError, ValueError):
-                return load_report(Path(os.fsdecode(Path(self._pointer).read_bytes())) / "report.json")
+                return load_report(f"{os.fsdecode(Path(self._pointer).read_bytes())}/report.json")
         return super().report
 
     def setup(self, trainer: Any, pl_module: Any, stage: str | None = None) -> None:

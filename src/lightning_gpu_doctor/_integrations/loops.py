@@ -109,7 +109,6 @@ class InferredLoop(Loop):
     def __init__(self, monitor: Monitor, may_infer: bool) -> None:
         super().__init__(monitor)
         self._inference = InferenceSteps(monitor) if may_infer else None  # until something trains
-        self.axis_offset = 0
         self.on_backward: Callable[[], None] = lambda: None
         self.on_optimizer: Callable[[Any], None] = lambda optimizer: None  # the first time that each steps
         self._marked_by_user = False
@@ -247,5 +246,5 @@ class InferredLoop(Loop):
         self._trained = False
         monitor = self.monitor
         updates = monitor.updates + (self.timeline.step.optimizer_calls > 0)
-        monitor.end_step(self.axis_offset + (updates if self._closing_optimizer else self.timeline.steps + 1))
+        monitor.end_step(updates if self._closing_optimizer else self.timeline.steps + 1)
         self._forward_from = self.timeline.mark

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,6 +20,8 @@ from .._records.names import OTHER
 from .loops import InferredLoop, Loop
 from .session import Session
 from .torch_hooks import TorchHooks
+
+_MAX_TAGS = 8
 
 
 def install(session: Session) -> InferredLoop:
@@ -59,7 +62,7 @@ def watch_accelerate(hooks: TorchHooks, loop: Loop) -> None:
         patches.apply(row, Observer(lambda args, kwargs: args[0], batches))
     for row in (patch_table.ACCELERATE_COPY, patch_table.ACCELERATE_SAVE, patch_table.ACCELERATE_CLIP):
         hooks.time(row)
-    if isinstance(loop, InferredLoop):
+    if loop.infers_forward:
         timing = loop.monitor.timing(OTHER, "accelerator.log")
         patches.apply(
             patch_table.ACCELERATE_LOG, timing._replace(before=functools.partial(_before_log, loop, timing))
@@ -74,12 +77,12 @@ def _describe(loop: Loop, loader: Any, epoch: Epoch) -> None:
         epoch.loader.settings = replace(epoch.loader.settings, distribution="dispatched")
 
 
-def _before_log(loop: InferredLoop, timing: Observer, args: Args, kwargs: Kwargs) -> Any:
+def _before_log(loop: Loop, timing: Observer, args: Args, kwargs: Kwargs) -> Any:
     """Our scalars ride on the user's own call, which keeps their trackers' steps in order."""
     monitor = loop.monitor
     values, step = argument(args, kwargs, 1, "values"), argument(args, kwargs, 2, "step")
-    if type(step) is int:  # a resumed run counts on from where it was
-        loop.axis_offset = max(loop.axis_offset, step - monitor.updates - 1)
+    for tag in islice(values, _MAX_TAGS) if type(values) is dict else ():
+        monitor.axis.note(tag, step)
     if isinstance(values, dict) and (scalars := monitor.take_scalars()):
         if len(args) > 1:
             args = (args[0], {**values, **scalars}, *args[2:])

@@ -44,7 +44,7 @@ class Doctor:
             log_dir: Output goes to `<log_dir>/gpu_doctor/`. By default, the run's own log folder.
             ignore: Advisory codes to leave out.
             nvtx: Emit phases and regions as NVTX ranges, for Nsight Systems.
-            to_loggers: Also send the scalars to the run's own loggers or trackers.
+            to_loggers: Also send the scalars to the run's own loggers, and the advisories to W&B and MLflow.
             on_advisory: Called with each new warning, stalls included, on a thread of the doctor's.
             deep: Profile a few steps after warm-up, to see operators, kernels and FLOPs.
         """

@@ -8,7 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from .._clock import time
+from .._outputs.process import this_process
 from .._probes.guard import Guard
+from .._probes.script_code import namespace_of
 from .._probes.set_at import SetAtFinder
 from .._records.job import StartUp
 from .._records.measurements import VERSION, Loader, Machine, Measurements
@@ -29,6 +31,13 @@ def utc_now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime())
 
 
+def script_name() -> str:
+    """Without its folder and arguments, which differ from run to run and may hold secrets."""
+    main = namespace_of("__main__")
+    module = getattr(main.get("__spec__"), "name", None)
+    return str(module or os.path.basename(main.get("__file__") or "")).encode(errors="replace").decode()
+
+
 class Measuring:
     def __init__(
         self, collector: Collector, devices: DeviceWatch, facts: Facts, guard: Guard, cost: OwnCost
@@ -37,6 +46,7 @@ class Measuring:
         self._collector, self._devices, self._facts = collector, devices, facts
         self._guard, self._cost = guard, cost
         self._set_at = SetAtFinder()
+        self._script = guard.run("naming the script", script_name) or ""
 
     def note_script(self) -> None:
         """On the training thread, while the script's frames are there."""
@@ -84,6 +94,8 @@ class Measuring:
             stalled_s=round(collector.stalled.seconds, 3),
             stalled_steps=collector.stalled.steps,
             busy_thread=guard.run("reading the threads", host.threads.busiest) if host else None,
+            script=self._script,
+            process=guard.run("naming the process", this_process),
             taken_at=utc_now(),
             version=VERSION,
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,12 +17,14 @@ from .._probes.guard import Guard
 from .._probes.interpreter import CollectionProbe, CompileProbe
 from .._probes.loaders import LoaderProbe, Loop
 from .._probes.no_grad import NoGradProbe
+from .._probes.objects import attributes
 from .._probes.patches import Observer, Patches
 from .._probes.timeline import DROPPED, Step, Timeline
 from .._records.measurements import Framework, Measurements
 from .._records.report import Report
 from . import capture, console
 from .alerts import Alerts
+from .axis import StepAxis
 from .collector import Collector
 from .devices import DeviceWatch
 from .facts import Facts
@@ -60,6 +61,8 @@ class Monitor:
         self.patches = Patches(self.guard, self.thread_id)
         self._facts = Facts(framework)
         self.timeline = Timeline(self._on_first_step)
+        self.axis = StepAxis(self.timeline)
+        self.loggers: list[object] = []  # a trainer's, for `to_loggers`
         self._collector = Collector(self.timeline, self.guard, self._cost)
         self._devices = DeviceWatch(
             self.timeline, self._collector.inbox.append, self.guard, self._cost, options.nvtx
@@ -155,7 +158,7 @@ class Monitor:
         return self.is_inference and self.timeline.steps >= _MIN_INFERENCE_STEPS
 
     @property
-    def folder(self) -> Path | None:
+    def folder(self) -> str | None:
         return self._reporting.folder
 
     def take_scalars(self) -> dict[str, float] | None:
@@ -170,6 +173,9 @@ class Monitor:
             self.begun = True
             self.guard.run("sampling", self._collector.start)
             self._measuring.note_script()
+            is_counted = self.framework in ("lightning", "transformers")
+            self.guard.run("following the loss's axis", self.axis.listen, self.patches, is_counted)
+            self._find_trackers()
             self._reporting.begin(" (no GPU in use, so no GPU figures)" * (self._devices.kind == "cpu"))
 
     def begin_inference(self) -> None:
@@ -220,7 +226,8 @@ class Monitor:
             self.guard.run(_COLLECTIONS, self._collections.poll)
         if self._devices.accelerator:
             self._devices.after_step()
-        timeline.cut(1, (self.updates or timeline.steps + 1) if axis_step is None else axis_step)
+        self.axis.own_step = (self.updates or timeline.steps + 1) if axis_step is None else axis_step
+        timeline.cut(1, self.axis.own_step)
         if timeline.steps == 1:
             self._after_first_step()
         else:
@@ -277,6 +284,7 @@ class Monitor:
         self._watchers.stop(name_of(error))
         self.stop()
         self._finished = True
+        self._find_trackers()
         shapes = self._facts.batch_description() if is_out_of_memory(error) else None
         self._reporting.finish(name_of(error), shapes)
 
@@ -300,6 +308,7 @@ class Monitor:
             part.abandon()
         self._watchers.release(self.begun, may_train_later)
         self._step_hooks, self._find_log_dir = [], lambda: None  # they hold on to the user's model
+        self.loggers = []
 
     def forget_in_child(self) -> None:
         """A forked process has none of the threads, and must not report the parent's run."""
@@ -318,7 +327,12 @@ class Monitor:
         parameters = optimizer.param_groups[0]["params"]
         if parameters and not self._has_optimizer:
             self._has_optimizer = True
+            self.axis.is_resumed = bool(attributes(optimizer).get("state"))
             self._devices.notice(parameters[0])
+
+    def _find_trackers(self) -> None:
+        if self.options.to_loggers:
+            self.guard.run("finding the trackers", self._reporting.publisher.trackers.find, self.loggers)
 
     def _prepare_capture(self) -> None:
         if self.options.deep and self._capturing is None:
@@ -335,7 +349,7 @@ class Monitor:
         return self.options.log_dir or self.guard.run("finding the log folder", self._find_log_dir)
 
     def _new_reporting(self) -> Reporting:
-        parts = self._collector, self.guard, self._outbox, self._cost, self._alerts
+        parts = self._collector, self.guard, self._outbox, self._cost, self.axis, self._alerts
         return Reporting(
             self._measure,
             self._log_dir,
@@ -346,4 +360,6 @@ class Monitor:
     def _measure(self, run: Measurements) -> Measurements:
         run = self._watchers.added_to(replace(run, ignore=sorted(self.options.ignore)))
         run = self._measuring.take(run, self.begun, self.live)
+        placed = [replace(one, last_axis_step=self.axis.place(one.last_axis_step)) for one in run.windows]
+        run = replace(run, windows=placed)
         return self._capturing.added_to(run) if self._capturing else run

@@ -14,6 +14,7 @@ import psutil
 from .._clock import time
 from .._diagnosis.diagnose import diagnose
 from .._outputs import terminal
+from .._outputs.process import this_process
 from .._probes import sigterm
 from .._probes.bare_stacks import StartSampler
 from .._probes.guard import Guard
@@ -26,7 +27,7 @@ from .._records.window import no_pause
 from . import console, ranks
 from .alerts import Alerts
 from .lookout import Lookout
-from .measuring import new_run_id, utc_now
+from .measuring import new_run_id, script_name, utc_now
 from .options import Options
 from .own_cost import Pacer
 from .standing import TrainingThread, Whereabouts
@@ -133,6 +134,8 @@ class Prelude:
                 stall=stall,
                 start_up=self.record(now_s, Pacer()),
                 job_s=round(now_s - self.began_s, 3),
+                script=script_name(),
+                process=this_process(),
                 taken_at=utc_now(),
                 version=VERSION,
             )
@@ -144,13 +147,15 @@ class Prelude:
     def _report_sigterm(self) -> None:
         report = self.publish_stall("SIGTERM")
         console.say_now(
-            terminal.summary(report, self._writer.path if self._writer else None, console.width())
+            terminal.summary(report, self._writer.location if self._writer else None, console.width())
         )
 
     def _write(self, report: Report) -> None:
         self._writer = self._writer or Writer(self.options.log_dir, self._run_id, self._guard, is_guest=True)
         self._writer.add_report(report, 0, no_pause)
         self._writer.flush()
+        if report.measurements.error:
+            self._writer.close(_WRITE_S)
 
     def leave_out(self, at_s: float, at_prompt: bool = False) -> None:
         """Start-up is in no step."""

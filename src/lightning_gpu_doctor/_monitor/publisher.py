@@ -7,7 +7,6 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,17 +14,20 @@ from msgspec.structs import replace
 from .._clock import time
 from .._diagnosis import curves, rank_summary
 from .._diagnosis.diagnose import diagnose
-from .._outputs import terminal
+from .._outputs import remote, terminal
 from .._probes.guard import Guard, cause_of
+from .._probes.interruptions import tolerating
 from .._probes.threads import Thread, within
 from .._records.advice import Advisory
 from .._records.measurements import Measurements
 from .._records.report import Report
 from .._records.window import no_pause
+from .axis import StepAxis
 from .collector import Collector
 from .console import Outbox
 from .own_cost import OwnCost, Pacer
 from .ranks import RankExchange
+from .trackers import Trackers
 from .writer import Writer
 
 _FIRST_REPORTS_S = (1.0, 5.0, 10.0, 20.0)
@@ -36,6 +38,7 @@ _CURVES_EVERY_S = (5.0, 15.0)  # at first, and at most
 _RANK_ZERO_DELAY_S = 1.0
 _EARLIEST_WARNING_S = 15.0
 _LAST_WRITE_TIMEOUT_S = 10.0
+_LAST_UPLOAD_S = 8.0
 _TURN_TIMEOUT_S = 2.0
 _HURRIED_WRITE_S = 3.0
 
@@ -48,8 +51,10 @@ class Publisher:
         guard: Guard,
         outbox: Outbox,
         cost: OwnCost,
+        axis: StepAxis,
         alert: Callable[[Advisory], None],
     ) -> None:
+        self.trackers = Trackers(guard)
         self.is_guest = False  # the run is one of inference
         self.ranks: RankExchange | None = None
         self.files: deque[tuple[str, bytes]] = deque(maxlen=1)  # to keep beside the report
@@ -58,7 +63,9 @@ class Publisher:
         self._outbox, self._cost, self._alert = outbox, cost, alert
         self._writing = threading.RLock()
         self._writer: Writer | None = None
-        self._axis_step = 0
+        self._axis, self._own_step = axis, 0
+        self._points: deque[tuple[dict[str, float], int]] = deque(maxlen=512)  # that wait for the axis
+        self._gap_s = _MIN_GAP_S
         self._curves = curves.Curves()
         self._suspected: set[tuple[str, str | None]] = set()
         self._raised: dict[tuple[str, str | None], str] = {}  # their titles
@@ -69,26 +76,29 @@ class Publisher:
         self._hurried: Thread | None = None
 
     @property
-    def folder(self) -> Path | None:
-        return self._writer.path if self._writer else None
+    def folder(self) -> str | None:
+        return self._writer.location if self._writer else None
 
     def start(self, log_dir: str | None, run_id: str, writes: bool, remark: str) -> None:
         def run() -> None:
             if writes:
                 self._open(log_dir, run_id)
                 if self._writer:
-                    self._outbox.say(f"GPU Doctor is writing to {self._writer.path}{remark}")
+                    self._outbox.say(f"GPU Doctor is writing to {self._writer.location}{remark}")
             self._opened.set()
             self._guard.run("reporting during the run", self._report_until_stopped)
             self._stop.wait()
             self._guard.run("writing the last report", self._write_final)
 
+        if writes and log_dir and remote.is_url(log_dir):
+            with tolerating(ImportError, ValueError):  # the writer says so
+                remote.import_driver(log_dir)  # a worker that is forked during an import inherits its lock
         self._thread = Thread(run)
         self._thread.start()
         self._opened.wait(0.5)  # a slow folder only delays the announcement
 
     def report(self, pause: Callable[[], None] = no_pause, exchange: bool = False, **changes: Any) -> Report:
-        measurements = replace(self._measure(), **changes)
+        measurements = replace(self._measure(), report_gap_s=round(self._gap_s), **changes)
         report = diagnose(measurements, pause, self._guard.run)
         ranks = self.ranks
         if ranks is None:
@@ -115,6 +125,8 @@ class Publisher:
                 if not self._stop.is_set():
                     self._open(log_dir() if self._writer is None else None, run_id)
                     self._write(report, no_pause)
+                    if self._writer and self._ending:
+                        self._writer.close(_HURRIED_WRITE_S)
 
         # What stalls a job may well be the disk that holds its logs.
         if self._hurried is None or not self._hurried.is_alive():
@@ -144,6 +156,7 @@ class Publisher:
             self._guard.run("writing the last report", self._write_final)
         if self._final is not None:
             self._guard.run("raising advisories", self._raise_warnings, self._final)
+        self.trackers.wait()
         return self._final
 
     def abandon(self) -> None:
@@ -182,7 +195,8 @@ class Publisher:
                     self._raise_warnings(report, confirmed_only=True)
                 # Ranks keep to one beat whatever their diagnosis costs, or they would seem silent.
                 cost_s = 0.0 if self.ranks and not self._writer else time.thread_time() - started_s
-                later_s = due_s + max(_MIN_GAP_S, _GAP_OVER_COST * cost_s)
+                self._gap_s = max(_MIN_GAP_S, min(_GAP_OVER_COST * cost_s, 2 * self._gap_s))
+                later_s = due_s + self._gap_s
                 due_s = next((s for s in _FIRST_REPORTS_S if s > age_s), max(later_s, age_s + 1))
             elif age_s >= curves_due_s:
                 curves_due_s = age_s + min(max(_CURVES_EVERY_S[0], age_s / 4), _CURVES_EVERY_S[1])
@@ -193,6 +207,8 @@ class Publisher:
     def _write_final(self) -> None:
         with self._turn():
             self._write(self._final, no_pause)
+            if self._writer:
+                self._writer.close(_LAST_UPLOAD_S)
 
     def _write(self, report: Report | None, pause: Callable[[], None]) -> None:
         windows, writer = self._collector.new_windows, self._writer
@@ -204,15 +220,20 @@ class Publisher:
         while windows:
             window = windows.popleft()
             periods = self._collector.recorder.periods
-            self._axis_step = max(self._axis_step, window.last_axis_step)
+            self._own_step = max(self._own_step, window.last_axis_step)
             if scalars := self._guard.run("drawing the curves", self._curves.scalars, window, periods):
-                writer.add_scalars(scalars, self._axis_step)
+                self._points.append((scalars, self._own_step))
                 self.latest_scalars = scalars
             pause()
+        if report is not None and (of_run := curves.run_scalars(report)):
+            self._points.append((of_run, self._own_step))
+        while self._points and (self._ending or self._axis.is_settled(self._collector.age_s())):
+            scalars, own_step = self._points.popleft()
+            writer.add_scalars(scalars, self._axis.place(own_step))
+            pause()
         if report is not None:
-            if of_run := curves.run_scalars(report):
-                writer.add_scalars(of_run, self._axis_step)
-            writer.add_report(report, self._axis_step, pause)
+            writer.add_report(report, self._axis.place(self._own_step), pause)
+            self._guard.run("sending advisories to the loggers", self.trackers.send, report)
         writer.flush()
 
     def _raise_warnings(self, report: Report, confirmed_only: bool = False) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from .._outputs import terminal
@@ -13,6 +12,7 @@ from .._records.measurements import Measurements
 from .._records.report import Report
 from . import console, ranks
 from .alerts import Alerts
+from .axis import StepAxis
 from .collector import Collector
 from .measuring import new_run_id
 from .own_cost import OwnCost
@@ -41,19 +41,19 @@ class Reporting:
         measure: Callable[[Measurements], Measurements],
         log_dir: Callable[[], str | None],
         alert: Callable[[Advisory], None],
-        parts: tuple[Collector, Guard, console.Outbox, OwnCost, Alerts],
+        parts: tuple[Collector, Guard, console.Outbox, OwnCost, StepAxis, Alerts],
     ) -> None:
         self.run_id = new_run_id()
         self.begun = self.is_inference = False
         self.rank, self.world_size = 0, 1
         self.final: Report | None = None
         self._log_dir, self._alert = log_dir, alert
-        self._collector, self._guard, self._outbox, self._cost, self._alerts = parts
+        self._collector, self._guard, self._outbox, self._cost, _, self._alerts = parts
         self._ending: dict[str, Any] = {}
-        self.publisher = Publisher(lambda: measure(self._identity()), *parts[:4], self._alert_once)
+        self.publisher = Publisher(lambda: measure(self._identity()), *parts[:5], self._alert_once)
 
     @property
-    def folder(self) -> Path | None:
+    def folder(self) -> str | None:
         return self.publisher.folder
 
     def begin(self, remark: str) -> None:

@@ -16,6 +16,7 @@ from .wording import milliseconds, rate
 
 _MAX_RANK_COLUMNS = 64
 _MAX_WORKER_COUNTS = 12
+_MIN_REACH = 35.0  # of a curve beyond its first and last reading
 # A title, a unit and, for a share, the top of the axis.
 _CURVES: dict[str, tuple[str, str, float | None]] = {
     "gpu/utilization_percent": ("GPU utilization", "%", 100),
@@ -133,7 +134,8 @@ def worker_columns(loader: LoaderActivity, report: Report) -> list[Column]:
     curve = loader.speedup_by_workers
     if len(curve) < 2 or (top := max(curve.values())) <= 0:
         return []
-    changes = (a.change.get("dataloader", {}) for a in report.advisories if a.target == loader.name)
+    own = (a for a in report.advisories if report.measurements.rank in a.ranks or not a.ranks)
+    changes = (a.change.get("dataloader", {}) for a in own if a.target == loader.name)
     roles = {change.get("num_workers"): "advised" for change in changes} | {loader.num_workers: "now"}
     counts = sorted(curve)
     kept = {*counts[:: -(-len(counts) // _MAX_WORKER_COUNTS)], counts[-1]}
@@ -201,17 +203,17 @@ def _stacked(
 
 
 def _line(spans: list[Span], values: list[float | None], top: float) -> list[tuple[str, str]]:
-    """A stretch without a figure leaves a gap."""
-    line, area = [], []
-    for known, stretch in itertools.groupby(
-        zip(spans, values, strict=True), lambda pair: pair[1] is not None
-    ):
-        if known:
-            run = [(left, right, 100 - 100 * (value or 0) / top) for (left, right), value in stretch]
-            middle = "".join(f"L{(left + right) / 2:.1f} {y:.1f}" for left, right, y in run)
-            line.append(f"M{run[0][0]:.1f} {run[0][2]:.1f}{middle}H{run[-1][1]:.1f}")
-            area.append(f"{line[-1]}V100H{run[0][0]:.1f}z")
-    return [("gd-area", "".join(area)), ("gd-line", "".join(line))]
+    """Readings come less often than stretches, so the line joins them, and is level beyond them."""
+    known = [
+        ((left + right) / 2, 100 - 100 * value / top)
+        for (left, right), value in zip(spans, values, strict=True)
+        if value is not None
+    ]
+    # But not for long: a card that stops answering must not seem to go on.
+    reach = max([_MIN_REACH, *(later[0] - earlier[0] for earlier, later in itertools.pairwise(known))])
+    start, end = max(0.0, known[0][0] - reach), min(100.0, known[-1][0] + reach)
+    line = f"M{start:.1f} {known[0][1]:.1f}{''.join(f'L{x:.1f} {y:.1f}' for x, y in known)}H{end:.1f}"
+    return [("gd-area", f"{line}V100H{start:.1f}z"), ("gd-line", line)]
 
 
 def _tip(title: str, times: StepTimes) -> str:

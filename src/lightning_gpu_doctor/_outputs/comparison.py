@@ -1,4 +1,4 @@
-"""A comparison of two runs, as plain text."""
+"""A comparison of two runs, as plain text, and its parts for the tab."""
 
 from __future__ import annotations
 
@@ -19,9 +19,8 @@ def _unit(name: str) -> str:
 
 def render(comparison: Comparison, width: int = 100) -> str:
     runs = zip("AB", comparison.run_ids, comparison.verdicts, strict=True)
-    differences = [f"{d.name}: {d.before or 'none'} -> {d.after or 'none'}" for d in comparison.differences]
     return joined(
-        wrapped(_conclusion(comparison), width)
+        wrapped(conclusion(comparison), width)
         + [
             line
             for label, run, verdict in runs
@@ -29,17 +28,26 @@ def render(comparison: Comparison, width: int = 100) -> str:
         ],
         _table(comparison),
         _kernels(comparison, width),
-        section(
-            "What differs", differences or ["Nothing in the hardware, versions and settings recorded."], width
-        ),
-        section("Predicted and measured", _predictions(comparison), width),
-        section("Advisories that went away", _named(comparison.gone), width),
-        section("Advisories that remain", _named(comparison.remaining), width),
-        section("New advisories", _named(comparison.new), width),
+        *(section(title, items, width) for title, items in sections(comparison).items()),
     )
 
 
-def _conclusion(comparison: Comparison) -> str:
+def differences(comparison: Comparison) -> list[str]:
+    return [f"{d.name}: {d.before or 'none'} -> {d.after or 'none'}" for d in comparison.differences]
+
+
+def sections(comparison: Comparison) -> dict[str, list[str]]:
+    return {
+        "What differs": differences(comparison)
+        or ["Nothing in the hardware, versions and settings recorded."],
+        "Predicted and measured": _predictions(comparison),
+        "Advisories that went away": _named(comparison.gone),
+        "Advisories that remain": _named(comparison.remaining),
+        "New advisories": _named(comparison.new),
+    }
+
+
+def conclusion(comparison: Comparison) -> str:
     speedup, noise_factor = comparison.speedup, comparison.noise_factor
     if speedup is None:
         hint = ' Say what counts, with `count("tokens", n)` in the step.' * (
@@ -62,7 +70,7 @@ def _conclusion(comparison: Comparison) -> str:
     return f"{opening} Noise explains up to {noise_factor - 1:.1%}."
 
 
-def _table(comparison: Comparison) -> list[str]:
+def figure_rows(comparison: Comparison) -> list[tuple[str, str, str, str]]:
     rows = [
         (_unit(r.name), rate(r.before), rate(r.after), factor(r.after / r.before))
         for r in comparison.rates_per_s
@@ -72,7 +80,22 @@ def _table(comparison: Comparison) -> list[str]:
         change = "" if abs(change_ms) < 0.005 else "-+"[change_ms > 0] + milliseconds(abs(change_ms))
         name = "whole step" if phase.name == "total" else phase.name
         rows.append((name, milliseconds(phase.before), milliseconds(phase.after), change))
-    if not rows:
+    return rows
+
+
+def kernel_rows(comparison: Comparison) -> list[tuple[str, str, str, str]]:
+    """Each one's name, its times in A and in B, and its calls."""
+    rows = []
+    for kernel in (comparison.kernels or [])[:_MAX_KERNELS]:
+        a, b = (milliseconds(ms) if calls else "-" for ms, calls in zip(kernel.ms, kernel.calls, strict=True))
+        rows.append(
+            (kernel.name, a, b, " -> ".join(dict.fromkeys(f"{calls:,.0f}" for calls in kernel.calls)))
+        )
+    return rows
+
+
+def _table(comparison: Comparison) -> list[str]:
+    if not (rows := figure_rows(comparison)):
         return []
     lines = [
         f"  {n:<18} {a:>11} {b:>11} {c:>11}".rstrip() for n, a, b, c in [("", "A", "B", "Change"), *rows]
@@ -85,12 +108,9 @@ def _kernels(comparison: Comparison, width: int) -> list[str]:
     if not comparison.kernels:
         return ["No kernel's time changed by more than a tenth."] * (comparison.kernels is not None)
     lines = [f"Kernels that changed, per step\n  {'A':>9} {'B':>9} {'Calls':>13}"]
-    for kernel in comparison.kernels[:_MAX_KERNELS]:
-        times = [
-            milliseconds(ms) if calls else "-" for ms, calls in zip(kernel.ms, kernel.calls, strict=True)
-        ]
-        calls = " -> ".join(dict.fromkeys(f"{calls:,.0f}" for calls in kernel.calls))
-        lines.append(cut(f"  {times[0]:>9} {times[1]:>9} {calls:>13}  {kernel.name}", width))
+    lines += [
+        cut(f"  {a:>9} {b:>9} {calls:>13}  {name}", width) for name, a, b, calls in kernel_rows(comparison)
+    ]
     more = len(comparison.kernels) - _MAX_KERNELS
     return lines + [f"  and {more:,} more"] * (more > 0)
 

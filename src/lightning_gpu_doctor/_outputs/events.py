@@ -41,8 +41,8 @@ def _record(**fields: object) -> bytes:
 class EventWriter:
     """Keeps events in memory until `flush`, which raises OSError if it can't write them."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, max_file_bytes: float = math.inf) -> None:
+        self._folder, self._max_file_bytes = folder, max_file_bytes
         self._file: Path | None = None
         self._files_begun = 0
         self._pending: list[bytes] = []
@@ -64,6 +64,11 @@ class EventWriter:
         value.tensor.string_val.append(markdown.encode("utf-8", "replace"))
         self._pending.append(_record(step=step, summary=summary))
 
+    def withdraw_from(self, step: int) -> None:
+        """TensorBoard drops what came after the step of a restart. It passes over the first one."""
+        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self._pending += [_record(step=step, session_log=start)] * 2
+
     def move_to(self, folder: Path) -> None:
         if folder != self._folder:
             self._folder, self._file = folder, None
@@ -74,7 +79,7 @@ class EventWriter:
             return
         # A failed write may leave half a record, which hides all that follows it, so that file is given up.
         path, self._file = self._file, None
-        if path is None or not path.exists():
+        if path is None or not path.exists() or path.stat().st_size > self._max_file_bytes:
             path = self._next_file()
             records.insert(0, _record(file_version="brain.Event:2"))
         with open(path, "ab", buffering=0) as file:

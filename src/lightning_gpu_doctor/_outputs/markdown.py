@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from .._records.advice import Advisory, SetAt
 from .._records.report import Report
-from . import account, environment, profile, wording
+from . import account, environment, profile, state, wording
 from .edits import edits
 from .privacy import scrubber
 from .wording import milliseconds, percent, plain
@@ -76,6 +76,7 @@ class _Writer(Inline):
         report = self._report
         warnings, smaller = wording.by_weight(report)
         blocks = [f"## GPU Doctor: {self.prose(report.verdict)}", self.prose(wording.headline(report))]
+        blocks.append(self.prose("" if report.measurements.traces else state.sentence(report)))
         blocks.append(self.prose(report.next_step or ""))
         for advisory in warnings:
             blocks += self._advisory(advisory, "###")
@@ -98,7 +99,7 @@ class _Writer(Inline):
                 )
             ),
             *self._tree("Start-up", account.start_up_rows(report)),
-            *_section("Ruled out", ruled_out),
+            *_section(wording.ruled_out(report), ruled_out),
             *_section("Notes", [self.prose(note) for note in report.notes]),
         ]
 
@@ -106,7 +107,7 @@ class _Writer(Inline):
         facts = [
             *environment.describe(self._report),
             ("Run", self._report.run_id),
-            ("State", wording.state(self._report)),
+            ("State", state.of(self._report)),
         ]
         return _section("Environment", [f"{self.prose(label)}: {self.prose(t)}" for label, t in facts])
 

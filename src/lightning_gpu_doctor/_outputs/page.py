@@ -10,9 +10,10 @@ import jinja2
 from markupsafe import Markup, escape
 
 from .._records import units
+from .._records.comparison import Comparison
 from .._records.report import Report
 from .._records.tuning import Tuning
-from . import account, charts, environment, profile, tuning, wording
+from . import account, charts, comparison, environment, profile, state, tuning, wording
 from .edits import edits
 
 _WEB_FOLDER = Path(__file__).with_name("web")
@@ -31,14 +32,20 @@ def render(report: Report) -> str:
 
 
 def render_embedded(report: Report) -> str:
-    """One element without scripts, whose styles reach nothing outside it."""
-    view = _templates().get_template("view.html").render(report=report)
-    return f"<style>{asset('view.css')}</style>{view}"
+    return _view("view.html", report=report)
 
 
 def render_tuning(result: Tuning) -> str:
-    view = _templates().get_template("tuning.html").render(result=result, tuning=tuning)
-    return f"<style>{asset('view.css')}</style>{view}"
+    return _view("tuning.html", result=result, tuning=tuning)
+
+
+def render_comparison(result: Comparison) -> str:
+    return _view("comparison.html", result=result, comparison=comparison)
+
+
+def _view(template: str, **values: object) -> str:
+    """One element without scripts, whose styles reach nothing outside it."""
+    return f"<style>{asset('view.css')}</style>{_templates().get_template(template).render(**values)}"
 
 
 @functools.cache
@@ -72,6 +79,7 @@ def _templates() -> jinja2.Environment:
         account=account,
         charts=charts,
         profile=profile,
+        state=state,
         wording=wording,
         edits=edits,
         units=units,

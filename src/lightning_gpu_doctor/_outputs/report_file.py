@@ -14,13 +14,14 @@ import msgspec
 
 from .._records.measurements import VERSION
 from .._records.report import SCHEMA, Report, html_renderers
+from . import remote, state
 from .wording import plain
 
 FILE_NAME = "report.json"
 FOLDER_NAME = "gpu_doctor"
 MARKER = ".run"  # the file that marks a folder as taken
 GUEST = b" guest\n"  # its end, for a run without training
-_MAX_BYTES = 64_000_000
+MAX_BYTES = 64_000_000
 _TOTALS = ("startup", "windows", "sites", "periods", "open_step", "start_up", "stall", "recent_exchanges_s")
 _FENCED = re.compile(r"```\w*\s(.*)```", re.DOTALL)  # as copied from an issue
 _BEYOND_FLOATS = re.compile(r'":\s*-?\d{300}')
@@ -33,6 +34,7 @@ class ReportError(ValueError):
 class _Header(msgspec.Struct):
     schema: Any = None
     run_id: Any = None
+    written_at: Any = None
 
 
 class _Versioned(msgspec.Struct):
@@ -49,22 +51,36 @@ def encode(report: Report) -> bytes:
 
 def load_report(path: str | os.PathLike[str]) -> Report:
     """Reads a report.json, or the newest one beneath a log folder. Raises `ReportError`."""
+    if remote.is_url(path):
+        return _load_remote(str(path))
     file = Path(os.path.expanduser(path))
     try:
         if file.is_dir():
             file = _newest(file)
         return _decode(_read(file))
-    except FileNotFoundError:
-        cause = "no such file or folder"
-    except OSError as error:
-        cause = f"can't be read ({error.strerror})"
-    except ValueError as error:
-        cause = str(error)
-    raise ReportError(plain(f"{file}: {cause}"))
+    except (OSError, ValueError) as error:
+        raise refusal(file, error) from None
 
 
-def find_reports(folder: Path) -> Iterator[tuple[int, Path]]:
-    """Each report beneath a folder, after the time in nanoseconds at which it was last written."""
+def refusal(path: object, error: Exception) -> ReportError:
+    cause = f"can't be read ({error.strerror})" if isinstance(error, OSError) else str(error)
+    return ReportError(
+        plain(f"{path}: {'no such file or folder' if type(error) is FileNotFoundError else cause}")
+    )
+
+
+def _load_remote(url: str) -> Report:
+    with contextlib.closing(remote.Mirror(url, (FILE_NAME, MARKER), MAX_BYTES)) as mirror:
+        try:
+            mirror.update()
+            return load_report(mirror.path)
+        except OSError as error:
+            raise refusal(url, error) from None
+        except ReportError as error:
+            raise ReportError(mirror.url_of(error)) from None
+
+
+def find_reports(folder: Path) -> Iterator[Path]:
     seen = set()
     for parent, children, files in os.walk(folder, followlinks=True):
         try:
@@ -76,7 +92,7 @@ def find_reports(folder: Path) -> Iterator[tuple[int, Path]]:
             children.sort()
             file = Path(parent, FILE_NAME)
             if FILE_NAME in files and _is_ours(file):
-                yield file.stat().st_mtime_ns, file
+                yield file
         except OSError:
             continue
 
@@ -100,7 +116,9 @@ def is_guests(folder: Path) -> bool:
 
 def _newest(folder: Path) -> Path:
     """A test after training doesn't hide the training run that shares its folder."""
-    found = [file for _, file in sorted(find_reports(folder), reverse=True)]
+    found = list(find_reports(folder))
+    if len(found) > 1:
+        found.sort(key=_written, reverse=True)
     if found and is_guests(found[0].parent):
         top = found[0].parent.parent
         hosts = (file for file in found if top.name == FOLDER_NAME and top in file.parents)
@@ -112,13 +130,22 @@ def _newest(folder: Path) -> Path:
     raise ReportError(f"no GPU Doctor {FILE_NAME} in this folder or beneath it")
 
 
+def _written(file: Path) -> tuple[float, float, Path]:
+    """By the report's own word, since a copy has a new date. That has only whole seconds."""
+    changed_s, written_s = 0.0, None
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        changed_s = file.stat().st_mtime
+        written_s = state.timestamp_s(msgspec.json.decode(_read(file), type=_Header).written_at)
+    return written_s or changed_s // 1, changed_s, file
+
+
 def _read(file: Path) -> str:
-    too_large = ReportError(f"too large for a report (over {_MAX_BYTES // 1_000_000} MB)")
-    if file.stat().st_size > _MAX_BYTES:
+    too_large = ReportError(f"too large for a report (over {MAX_BYTES // 1_000_000} MB)")
+    if file.stat().st_size > MAX_BYTES:
         raise too_large
     with file.open("rb") as stream:
-        data = stream.read(_MAX_BYTES + 1)  # a pipe tells no size
-    if len(data) > _MAX_BYTES:
+        data = stream.read(MAX_BYTES + 1)  # a pipe tells no size
+    if len(data) > MAX_BYTES:
         raise too_large
     try:
         text = data.decode(json.detect_encoding(data)).lstrip("\ufeff").strip()

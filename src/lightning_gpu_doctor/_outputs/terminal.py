@@ -8,7 +8,7 @@ from pathlib import Path
 from .._records.advice import Advisory, Location
 from .._records.report import LoaderActivity, Report, WorkerActivity
 from .._records.units import count, duration, factor, listing, size
-from . import account, environment, profile, wording
+from . import account, environment, profile, state, wording
 from .edits import edits
 from .wording import milliseconds, percent, plain
 
@@ -18,9 +18,9 @@ _BAR_WIDTH = 24
 _MIN_SHOWN_SHARE = 0.01
 
 
-def summary(report: Report, folder: Path | None = None, width: int = 100) -> str:
+def summary(report: Report, folder: str | Path | None = None, width: int = 100) -> str:
     """The closing summary: as much as fits one screen, the costliest findings first."""
-    where = [f"Full report: {plain(folder / 'report.html')}"] if folder else []  # unbroken, to click
+    where = [f"Full report: {plain(folder)}/report.html"] if folder else []  # unbroken, to click
     for detailed, brief in ((3, False), (2, False), (2, True), (1, False), (1, True)):
         text = joined(*_summary_blocks(report, width, detailed, brief, where))
         if text.count("\n") < _SCREEN_LINES:
@@ -30,8 +30,8 @@ def summary(report: Report, folder: Path | None = None, width: int = 100) -> str
 
 def full(report: Report, width: int = 100) -> str:
     warnings, smaller = wording.by_weight(report)
-    state = wrapped(f"State: {wording.state(report)}. {wording.seems_dead(report)}", width)
-    blocks = [_opening(report, width) + state * (not report.measurements.traces), _times(report, width)]
+    stands = wrapped(f"State: {state.of(report)}. {state.sentence(report)}", width)
+    blocks = [_opening(report, width) + stands * (not report.measurements.traces), _times(report, width)]
     blocks += [_advisory(a, report, f"{n}. ", width) for n, a in enumerate(warnings, 1)]
     blocks.append(_all_clear(report) + wrapped(report.next_step or "", width))
     if smaller:
@@ -58,10 +58,10 @@ def full(report: Report, width: int = 100) -> str:
     sections = {
         "Regions, per step": _costs(report.regions_ms),
         "Callbacks and loggers, per step": _costs(report.callbacks_ms),
-        **{f"Loader {plain(loader.name)}": _loader(loader) for loader in report.loaders},
+        **{f"Loader {plain(one.name)}{wording.on_rank(report)}": _loader(one) for one in report.loaders},
         "Ranks": _ranks(report),
         "Stages": stages if len(stages) > 1 else [],
-        "Ruled out": [f"{entry.code}: {entry.evidence}" for entry in report.ruled_out],
+        wording.ruled_out(report): [f"{entry.code}: {entry.evidence}" for entry in report.ruled_out],
         "Notes": report.notes,
         "Environment": [
             f"{k}: {text}" for k, text in [*environment.describe(report), ("Run", report.run_id)]
@@ -79,6 +79,12 @@ def warning_text(advisory: Advisory) -> str:
         lines.append(f"Expected gain: {wording.gain(advisory.speedup)}")
     lines.append(f"More: gpudoctor explain {advisory.code}")
     return "\n  ".join(map(plain, [advisory.title, *lines]))
+
+
+def advisories_text(report: Report) -> str:
+    """For a tracker's field of plain text."""
+    opening = [plain(f"{report.verdict}. {wording.headline(report)} {state.sentence(report)}")]
+    return joined(opening, *([warning_text(one)] for one in wording.by_weight(report)[0]), _all_clear(report))
 
 
 def withdrawal_text(title: str) -> str:
@@ -192,9 +198,13 @@ def _ruled_out(report: Report, width: int, with_evidence: int) -> list[str]:
     first, others = report.ruled_out[:with_evidence], report.ruled_out[with_evidence:]
     codes = listing(list(dict.fromkeys(entry.code for entry in others)), 4)
     if not first:
-        return wrapped(codes and f"Ruled out: {codes}", width, limit=1)
+        return wrapped(codes and f"{wording.ruled_out(report)}: {codes}", width, limit=1)
     lines = [line for e in first for line in wrapped(f"{e.code}: {e.evidence}", width, "  ", "    ", 2)]
-    return ["Ruled out:", *lines, *wrapped(codes and f"also {codes}", width, "  ", limit=1)]
+    return [
+        f"{wording.ruled_out(report)}:",
+        *lines,
+        *wrapped(codes and f"also {codes}", width, "  ", limit=1),
+    ]
 
 
 def _titles(advisories: list[Advisory]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import re
 from typing import NamedTuple
 
@@ -15,7 +14,6 @@ NO_STEPS = "No training steps were seen, so there is nothing to diagnose."
 
 _GAIN_WORTH_READING = 1.25
 _MIN_START_PART_SHARE = 0.1
-_DEAD_AFTER_S = 900
 
 PHASE_MEANINGS = {
     "fetch": "waiting for a batch",
@@ -100,6 +98,10 @@ def on_rank(report: Report) -> str:
     return f" on rank {report.measurements.rank}" if report.measurements.world_size > 1 else ""
 
 
+def ruled_out(report: Report) -> str:
+    return f"Ruled out{on_rank(report)}"
+
+
 def thread(report: Report) -> str:
     """Whose time the account holds."""
     if report.measurements.traces and report.clock == "device":
@@ -156,30 +158,6 @@ def job_sentence(report: Report) -> str:
     large = [e for e in start.children if e.seconds >= max(0.5, _MIN_START_PART_SHARE * start.seconds)]
     parts = ", ".join(f"{entry.name} {duration(entry.seconds)}" for entry in large[:3])
     return f"{sentence}, and start-up {duration(start.seconds)}{f' ({parts})' * bool(parts)}."
-
-
-def age_s(report: Report) -> float | None:
-    try:
-        written = datetime.datetime.fromisoformat(report.written_at or "")
-        return (datetime.datetime.now(datetime.timezone.utc) - written).total_seconds()
-    except (TypeError, ValueError):  # an earlier release's report has no time
-        return None
-
-
-def state(report: Report) -> str:
-    error = report.measurements.error
-    when = (
-        f", written {report.written_at.replace('T', ' ').replace('+00:00', ' UTC')}"
-        if report.written_at
-        else ""
-    )
-    return f"{report.state}{f' with {error}' * bool(error)}{when}"
-
-
-def seems_dead(report: Report) -> str:
-    seconds = age_s(report) or 0.0
-    is_dead = report.state in ("running", "stalled") and seconds > _DEAD_AFTER_S
-    return f"This report is {duration(seconds)} old, so its job was killed, or the file is a copy." * is_dead
 
 
 class PhaseRow(NamedTuple):

@@ -109,6 +109,12 @@ _LAST_REPORT = "Writes the last report, if the call is about to end this process
 KILL = Patch(_ANY, "os", "kill", _LAST_REPORT)
 RAISE_SIGNAL = Patch(_ANY, "signal", "raise_signal", "As above")
 EXIT = Patch(_ANY, "os", "_exit", "As above")
+ADD_SCALAR = Patch(
+    _ANY,
+    "torch.utils.tensorboard.writer:SummaryWriter",
+    "add_scalar",
+    "Reads the step, to put the curves on the loss's axis. Also tensorboardX's",
+)
 FAULT_HANDLER = Patch(_ANY, "faulthandler", "register", "Leaves SIGTERM to the script, if it asks for that")
 
 STEP_BEGINS = Patch(
@@ -154,7 +160,7 @@ PROFILER_PROFILE = Patch(
     f"{_PL}.profilers:PassThroughProfiler",
     "profile",
     "Spares Lightning's generator and the two wrappers above, some 29 times per step",
-    differs="Lightning's own hooks get a context of the doctor's, unless the run has a profiler or this one has another's patch",
+    differs="Hooks get a context of the doctor's, unless the run has a profiler or this has another's patch",
 )
 LIGHTNING_SAVE = Patch("Lightning", f"{_PL}:Trainer", "save_checkpoint", "Times `checkpoint`", CHECKPOINT)
 LIGHTNING_REMOVE = Patch(

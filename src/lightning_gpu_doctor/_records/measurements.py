@@ -193,6 +193,14 @@ class BusyThread(Record, frozen=True):
     cores: float
 
 
+class Process(Record, frozen=True):
+    """Lets a reader on the same machine see whether the job still runs."""
+
+    machine: str  # a hash
+    pid: int
+    start_ticks: int
+
+
 class Measurements(Record, frozen=True):
     run_id: str
     setup: Setup = field(default_factory=Setup)
@@ -234,6 +242,9 @@ class Measurements(Record, frozen=True):
     is_deep: bool = False  # a capture was asked for
     capture: Capture | None = None
     graph_breaks: list[GraphBreak] = []
+    script: str = ""  # its file's name, or the module's
+    process: Process | None = None
+    report_gap_s: float | None = None  # from one report to the next, while the run lasts
     taken_at: str | None = None
     version: int = 1
 

@@ -132,6 +132,7 @@ class Report(Struct, frozen=True, kw_only=True):
     gpu_account: Entry | None = None
     next_step: str | None = None
     advisories: list[Advisory] = []
+    warnings_speedup: float | None = None
     info_speedup: float | None = None
     ruled_out: list[RuledOut] = []
     regions_ms: dict[str, float] = {}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
+from .._outputs.wording import plain
 from .._records.report import Report
-from .wording import plain
 
 _MAX_KEPT = 32
 _MAX_WAIT_S = 0.5

@@ -1,0 +1,1 @@
+"""Many runs at once: their table, and the TensorBoard tab."""
