@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_gpu_doctor import load_report
 
 _STRETCH_STEPS = 500
-_BLOCKS = 16  # for a step of about 20 ms
+_BLOCKS = 17  # for a step of about 20 ms
 
 
 class Rows(Dataset):

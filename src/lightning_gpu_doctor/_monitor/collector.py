@@ -27,7 +27,7 @@ from .own_cost import OwnCost, Pacer
 
 _SAMPLER = "the stack sampler"
 # A chore's first gap in seconds, its share of the run's age after that, and its longest gap.
-_CHORE_GAPS = {"fold": (0.1, 0.05, 0.5), "host": (0.25, 0.1, 4.0), "slow": (0.5, 0.3, 30.0)}
+_CHORE_GAPS = {"fold": (0.1, 0.05, 0.5), "host": (0.25, 0.1, 8.0), "slow": (0.5, 0.3, 30.0)}
 _MAX_NAP_S = 1.0
 # No line of a quicker step can be worth a warning, so there is no hurry to sample it.
 _QUICKEST_TO_BLAME_S = 0.0015
@@ -138,7 +138,7 @@ class Collector:
             with self.locked():
                 for _ in range(min(16, len(inbox))):
                     step = inbox.popleft()
-                    self._cost.marks += len(step.marks)
+                    self._cost.note_step(step)
                     if step.marks[0].host_s < self._restarted_s:  # the device had held it back
                         continue
                     self._guard.run("the recorder", self._record, step)

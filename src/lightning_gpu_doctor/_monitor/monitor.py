@@ -219,6 +219,7 @@ class Monitor:
         self.updates += step.optimizer_calls > 0
         nodes = _count_graph_nodes()
         step.graph_nodes, self._graph_nodes = nodes - self._graph_nodes, nodes
+        step.gauge_s = time.perf_counter() - started_s
         is_slow = started_s - step.marks[0].host_s > _QUICKEST_COMPILE_S
         if (is_slow or not timeline.steps % _STEPS_PER_COMPILE_POLL) and self._compiles:
             self.guard.run("watching torch.compile", self._compiles.poll)
@@ -230,8 +231,6 @@ class Monitor:
         timeline.cut(1, self.axis.own_step)
         if timeline.steps == 1:
             self._after_first_step()
-        else:
-            self._cost.inline_s += time.perf_counter() - started_s
         if (prefetching := self._collector.prefetching).readings:
             self.guard.run("watching prefetching", prefetching.watch_waits, self.patches, self._is_fetching)
         if self._outbox.waiting:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import threading
 
 from .._clock import time
-from .._probes.timeline import Timeline
-from .._records.names import FORWARD
+from .._probes.timeline import Step
 
 _BUDGET_SHARE = 0.01
 _MAX_THINNING = 16.0
@@ -14,6 +13,11 @@ _REVIEW_EVERY_S = 5.0
 # Until then sampling is dense on purpose, so that a short job gets its lines.
 _FIRST_REVIEW_S = 10.0
 _SLICE_S = 0.001
+# Python runs several times slower after the model has swept the CPU's caches, and timing every wrapper would
+# double its cost. So one part is timed in each step, and a mark with its wrapper costs this many of it.
+# Fitted on `benchmarks/overhead real`.
+_MARK_OVER_GAUGE = 2.2
+_MAX_GAUGE_S = 3e-5  # a longer one has waited for the GIL or a core
 
 
 class Pacer:
@@ -28,24 +32,22 @@ class Pacer:
             self._due_s = time.perf_counter() + _SLICE_S
 
 
-def _mark_cost_s() -> float:
-    timeline = Timeline(lambda step: None)
-    started_s = time.thread_time()
-    for _ in range(100):
-        timeline.leave(timeline.enter(FORWARD))
-    return (time.thread_time() - started_s) / 100  # half the marks: each has a wrapper of like cost
-
-
 class OwnCost:
     def __init__(self) -> None:
         self.thinning = 1.0  # by what factor sampling is thinned out
-        self.inline_s = 0.0  # timed on the training thread
+        self.inline_s = 0.0  # recording the device's events
         self.workers_s = 0.0
-        self.marks = 0
-        self._mark_s = _mark_cost_s()
+        self._marks = 0
+        self._gauges_s, self._gauges = 0.0, 0
         self._threads_s: dict[int, float] = {}
         self._first: tuple[float, float] | None = None
         self._reviewed: tuple[float, float] | None = None
+
+    def note_step(self, step: Step) -> None:
+        self._marks += len(step.marks)
+        if 0 < step.gauge_s < _MAX_GAUGE_S:
+            self._gauges_s += step.gauge_s
+            self._gauges += 1
 
     def note_this_thread(self) -> None:
         self._threads_s[threading.get_ident()] = time.thread_time()
@@ -55,10 +57,8 @@ class OwnCost:
         return sum(self._threads_s.copy().values())
 
     def _now(self) -> tuple[float, float]:
-        return (
-            time.perf_counter(),
-            self.background_s + self.workers_s + self.inline_s + self.marks * self._mark_s,
-        )
+        marks_s = self._marks * _MARK_OVER_GAUGE * self._gauges_s / max(1, self._gauges)
+        return time.perf_counter(), self.background_s + self.workers_s + self.inline_s + marks_s
 
     def review(self, age_s: float) -> None:
         """Thin sampling out while the cost is over budget, and back once it is well under."""

@@ -64,6 +64,7 @@ class Step(Struct, gc=False):
     optimizer_calls: int = 0
     reduced: bool = False
     graph_nodes: int = 0
+    gauge_s: float = 0.0  # what a fixed part of ending it took
     shapes: tuple[tuple[int, ...], ...] = ()
     tallies: Tallies | None = None
 
