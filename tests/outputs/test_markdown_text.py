@@ -8,7 +8,7 @@ import samples
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from lightning_gpu_doctor._outputs import markdown
-from lightning_gpu_doctor._outputs.wording import plain
+from lightning_gpu_doctor._outputs.escaping import plain
 
 
 def tags(text):

@@ -6,7 +6,7 @@ import samples
 from msgspec.structs import replace
 
 from lightning_gpu_doctor._outputs import charts, markdown, page
-from lightning_gpu_doctor._outputs.wording import plain
+from lightning_gpu_doctor._outputs.escaping import plain
 from lightning_gpu_doctor._records.advice import StepTimes
 from lightning_gpu_doctor._records.report import Point
 

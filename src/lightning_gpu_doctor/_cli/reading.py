@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from .._outputs import markdown, terminal
+from .._outputs.escaping import plain
 from .._outputs.report_file import ReportError, encode, load_report
-from .._outputs.wording import plain
 from .._records.measurements import VERSION
 from .._records.report import Report
 from .._traces import finding

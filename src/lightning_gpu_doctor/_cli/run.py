@@ -77,8 +77,8 @@ def _applying(folder: str, python_args: list[str]) -> tuple[dict[str, object], d
     import msgspec
 
     from .._diagnosis.candidates import unknown_settings
+    from .._outputs.escaping import plain
     from .._outputs.tuning_file import load_tuning
-    from .._outputs.wording import plain
     from .._records.tuning import Cure
     from .._tuning import origin
 

@@ -19,8 +19,8 @@ from msgspec.structs import replace
 from .._monitor.options import Options
 from .._outputs import tuning as output
 from .._outputs import tuning_file
+from .._outputs.escaping import plain
 from .._outputs.report_file import FOLDER_NAME
-from .._outputs.wording import plain
 from .._records.tuning import Tuning
 from .._tuning import origin
 from .._tuning.scratch import Scratch

@@ -79,24 +79,26 @@ class ProfilerTap:
         self._profiler = trainer.profiler
         self._spans: dict[str, _Span | None] = {}
         self._answers: dict[str, Answer] = {}  # contexts that cost less than Lightning's generator
-        self._forward: Answer | None = None
-        self._ours: tuple[object, object] | None = None  # `start` and `stop`, if they only tell the doctor
+        self._may_answer = _does_nothing(self._profiler)
 
     def install(self, patches: Patches) -> None:
-        profiler, may_answer = self._profiler, _does_nothing(self._profiler)
-        patches.apply(patch_table.PROFILER_START, Observer(self._on_start), type(profiler))
-        patches.apply(patch_table.PROFILER_STOP, Observer(self._on_stop), type(profiler))
-        if may_answer:
-            self._ours = (profiler.start, profiler.stop)
-            patches.apply(patch_table.PROFILER_PROFILE, Observer(self._on_profile), type(profiler))
+        kind = type(self._profiler)
+        patches.apply(patch_table.PROFILER_START, Observer(self._on_start), kind)
+        patches.apply(patch_table.PROFILER_STOP, Observer(self._on_stop), kind)
+        if self._may_answer:
+            patches.apply(patch_table.PROFILER_PROFILE, self._answering(kind), kind)
 
-    def _on_profile(self, args: Args, kwargs: Kwargs) -> Answer | None:
-        profiler, action = args[0], args[-1]
-        answer = self._answers.get(action) if profiler is self._profiler and type(action) is str else None
-        if answer is self._forward and (self._profiler.start, self._profiler.stop) != self._ours:
-            self._answers, self._ours = {}, None  # somebody else listens by now
-            return None
-        return answer
+    def _answering(self, kind: Any) -> Observer:
+        """Only as long as `start` and `stop` tell nobody but the doctor."""
+        profiler, answers, start, stop = self._profiler, self._answers, kind.start, kind.stop
+        own = vars(profiler)
+
+        def before(args: Args, kwargs: Kwargs) -> Answer | None:
+            if kind.start is not start or kind.stop is not stop or "start" in own or "stop" in own:
+                return None
+            return answers.get(args[-1]) if args[0] is profiler and type(args[-1]) is str else None
+
+        return Observer(before)
 
     def _on_start(self, args: Args, kwargs: Kwargs) -> None:
         action = args[1] if len(args) > 1 else kwargs.get("action_name")
@@ -117,10 +119,8 @@ class ProfilerTap:
             with tolerating(Exception):  # the time then stays with the phase around it
                 span = self._span_for(action)
             self._spans[action] = span
-            if self._ours and action.startswith(_LIGHTNINGS_OWN):
+            if action.startswith(_LIGHTNINGS_OWN):
                 self._answers[action] = Answer(span or _Nothing())
-                if span and span.phase is FORWARD:
-                    self._forward = self._answers[action]
         return span
 
     def _span_for(self, action: str) -> _Span | None:

@@ -6,8 +6,9 @@ from .._records.advice import Advisory
 from .._records.comparison import Comparison
 from .._records.names import STEPS, TOKENS
 from .._records.units import factor
+from .escaping import plain
 from .terminal import cut, joined, section, wrapped
-from .wording import gain, milliseconds, plain, rate
+from .wording import gain, milliseconds, rate
 
 _MAX_KERNELS = 15
 _UNITS = {TOKENS: "tokens or frames", STEPS: "batches"}

@@ -6,7 +6,7 @@ import shlex
 from typing import NamedTuple
 
 from .._records.advice import Change
-from .wording import plain
+from .escaping import plain
 
 _CALLS = {
     "dataloader": "DataLoader",

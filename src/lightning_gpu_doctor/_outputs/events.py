@@ -10,8 +10,8 @@ from pathlib import Path
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
 from .._clock import time
+from .escaping import plain
 from .folder import write_all
-from .wording import plain
 
 
 def _crc_of_byte(crc: int) -> int:

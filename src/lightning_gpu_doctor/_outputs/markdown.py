@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 from .._records.advice import Advisory, SetAt
 from .._records.report import Report
-from . import account, environment, profile, state, wording
+from . import account, environment, escaping, profile, state, wording
 from .edits import edits
+from .escaping import plain
 from .privacy import scrubber
-from .wording import milliseconds, percent, plain
+from .wording import milliseconds, percent
 
 # An underscore inside a word is no markup, and titles such as "num_workers=1" must stay searchable.
 _MARKUP = re.compile(r"[\\`*<>|~$]|\](?=[(\[:])|^\[|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|#$")
@@ -58,7 +59,7 @@ class Inline:
         self._scrub = scrub or scrubber()
 
     def prose(self, text: str) -> str:
-        parts = wording.split_code(self._scrub(text).strip())
+        parts = escaping.split_code(self._scrub(text).strip())
         # Two spans side by side would read as one with a longer fence.
         between = " " if "" in parts[2:-1:2] else ""
         return "".join(_span(p) if i % 2 else _escaped(p) or between for i, p in enumerate(parts)).strip()

@@ -13,7 +13,7 @@ from .._records import units
 from .._records.comparison import Comparison
 from .._records.report import Report
 from .._records.tuning import Tuning
-from . import account, charts, comparison, environment, profile, state, tuning, wording
+from . import account, charts, comparison, environment, escaping, profile, state, tuning, wording
 from .edits import edits
 
 _WEB_FOLDER = Path(__file__).with_name("web")
@@ -28,7 +28,7 @@ _DOCUMENT = Markup("""<!doctype html>
 def render(report: Report) -> str:
     """One file that needs nothing else."""
     view, script = Markup(render_embedded(report)), Markup(asset("copy.js"))
-    return str(_DOCUMENT.format(verdict=wording.plain(report.verdict), view=view, script=script))
+    return str(_DOCUMENT.format(verdict=escaping.plain(report.verdict), view=view, script=script))
 
 
 def render_embedded(report: Report) -> str:
@@ -54,7 +54,7 @@ def asset(name: str) -> str:
 
 
 def _prose(text: str) -> Markup:
-    parts = map(escape, wording.split_code(text))
+    parts = map(escape, escaping.split_code(text))
     return Markup("".join(f"<code>{part}</code>" if n % 2 else part for n, part in enumerate(parts)))
 
 
@@ -62,7 +62,7 @@ def _shown(value: object) -> object:
     """Autoescaping stops markup; this stops control characters, in every value that a template prints."""
     if isinstance(value, float):
         return f"{value:.2f}"
-    return wording.plain(value) if type(value) is str else value
+    return escaping.plain(value) if type(value) is str else value
 
 
 @functools.cache

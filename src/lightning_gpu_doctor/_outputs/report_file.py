@@ -15,7 +15,7 @@ import msgspec
 from .._records.measurements import VERSION
 from .._records.report import SCHEMA, Report, html_renderers
 from . import remote, state
-from .wording import plain
+from .escaping import plain
 
 FILE_NAME = "report.json"
 FOLDER_NAME = "gpu_doctor"

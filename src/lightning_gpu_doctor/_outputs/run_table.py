@@ -11,8 +11,9 @@ import msgspec
 
 from .._records.runs import RunRow
 from .._records.units import count, duration, factor, listing
+from .escaping import plain
 from .terminal import cut, joined, section, wrapped
-from .wording import milliseconds, plain, rate
+from .wording import milliseconds, rate
 
 _HEADINGS = {
     "run": "Run",

@@ -10,7 +10,8 @@ from .._records.report import LoaderActivity, Report, WorkerActivity
 from .._records.units import count, duration, factor, listing, size
 from . import account, environment, profile, state, wording
 from .edits import edits
-from .wording import milliseconds, percent, plain
+from .escaping import plain
+from .wording import milliseconds, percent
 
 _SCREEN_LINES = 30
 _MIN_WIDTH = 40

@@ -6,8 +6,8 @@ from .._records.advice import Speedup
 from .._records.tuning import Cure, Tuning
 from .._records.units import count, duration, factor
 from . import terminal, wording
+from .escaping import plain
 from .markdown import Inline
-from .wording import plain
 
 REMAINING = "What remains, for you to change"
 _STATES = {

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from .._records.tuning import SCHEMA, Tuning
+from .escaping import plain
 from .report_file import FOLDER_NAME, ReportError
-from .wording import plain
 
 FILE_NAME = "tuning.json"
 _MAX_BYTES = 4_000_000

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._outputs import remote, tuning_file
+from .._outputs.escaping import plain
 from .._outputs.report_file import FILE_NAME, FOLDER_NAME, MAX_BYTES, ReportError, find_reports, refusal
-from .._outputs.wording import plain
 from .._traces import finding
 from .table import Found
 

@@ -16,9 +16,9 @@ from werkzeug.wrappers import Request
 
 from .._diagnosis.comparison import compare
 from .._outputs import page, run_table, state
+from .._outputs.escaping import plain
 from .._outputs.report_file import ReportError, load_report
 from .._outputs.tuning_file import load_tuning
-from .._outputs.wording import plain
 from .._records.report import Report
 from .._records.runs import RunRow
 from .index import Contents, RunIndex, log_folders

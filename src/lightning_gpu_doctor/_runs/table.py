@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from .._diagnosis.comparison import compare
 from .._outputs import comparison, state
+from .._outputs.escaping import plain
 from .._outputs.report_file import FOLDER_NAME, ReportError
-from .._outputs.wording import by_weight, plain
+from .._outputs.wording import by_weight
 from .._records.report import Report
 from .._records.runs import RunRow
 from .brief import load_brief

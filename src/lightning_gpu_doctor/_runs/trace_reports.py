@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from .._outputs.wording import plain
+from .._outputs.escaping import plain
 from .._records.report import Report
 
 _MAX_KEPT = 32
