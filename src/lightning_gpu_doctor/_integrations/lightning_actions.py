@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._probes import patch_table
 from .._probes.interruptions import tolerating
@@ -23,25 +23,34 @@ _PHASES = {
 _INFERENCE_PHASES = _PHASES | dict.fromkeys(("validation_step", "test_step", "predict_step"), FORWARD)
 # These are part of the phase that they are called in.
 _INNER_HOOKS = ("transfer_batch_to_device", "configure_gradient_clipping", "on_save_checkpoint", "state_dict")
-_LIGHTNINGS_OWN = ("[Callback]", "[LightningModule]", "[LightningDataModule]", "[Strategy]", "run_training")
+_LIGHTNINGS_OWN = ("[Callback]", "[LightningModule]", "[LightningDataModule]", "[Strategy]")
 _MAX_ACTIONS = 1024
 
 
-class _Span:
-    """An action that is timed. It also serves as that action's context."""
+class _Span(NamedTuple):
+    phase: str
+    owner: str | None
+    depths: list[int]  # of those that are open
 
-    __slots__ = ("_depths", "_owner", "_timeline", "phase")
 
-    def __init__(self, timeline: Timeline, phase: str, owner: str | None = None) -> None:
-        self._timeline, self.phase, self._owner = timeline, phase, owner
-        self._depths: list[int] = []  # of those that are open
+class _Timed:
+    """The context of an action that is timed."""
+
+    __slots__ = ("_action", "_profiler", "_span", "_stop", "_timeline")
+
+    def __init__(self, timeline: Timeline, span: _Span, profiler: Any, action: str) -> None:
+        self._timeline, self._span, self._profiler, self._action = timeline, span, profiler, action
+        self._stop = profiler.stop
 
     def __enter__(self) -> None:
-        self._depths.append(self._timeline.enter(self.phase, self._owner))
+        phase, owner, depths = self._span
+        depths.append(self._timeline.enter(phase, owner))
 
-    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
-        if self._depths:
-            self._timeline.leave(self._depths.pop())
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if depths := self._span.depths:
+            self._timeline.leave(depths.pop())
+        if self._profiler.stop != self._stop:  # somebody has begun to listen meanwhile
+            self._profiler.stop(self._action)
 
 
 class _Nothing:
@@ -105,13 +114,13 @@ class ProfilerTap:
         if args[0] is self._profiler and type(action) is str:
             span = self._spans[action] if action in self._spans else self._learn(action)
             if span is not None:
-                span.__enter__()
+                span.depths.append(self._timeline.enter(span.phase, span.owner))
 
     def _on_stop(self, args: Args, kwargs: Kwargs) -> None:
         action = args[1] if len(args) > 1 else kwargs.get("action_name")
         span = self._spans.get(action) if type(action) is str else None
-        if span is not None and args[0] is self._profiler:
-            span.__exit__()
+        if span is not None and span.depths and args[0] is self._profiler:
+            self._timeline.leave(span.depths.pop())
 
     def _learn(self, action: str) -> _Span | None:
         span = None
@@ -120,20 +129,21 @@ class ProfilerTap:
                 span = self._span_for(action)
             self._spans[action] = span
             if action.startswith(_LIGHTNINGS_OWN):
-                self._answers[action] = Answer(span or _Nothing())
+                context = _Timed(self._timeline, span, self._profiler, action) if span else _Nothing()
+                self._answers[action] = Answer(context)
         return span
 
     def _span_for(self, action: str) -> _Span | None:
         (subject, _, hook), module = action.rpartition("."), self._trainer.lightning_module
         if hook in self._phases and (subject.startswith("[") or action == "optimizer_step"):
-            return _Span(self._timeline, self._phases[hook])
+            return _Span(self._phases[hook], None, [])
         if hook in _INNER_HOOKS or not hook.startswith("on_"):
             return None
         if subject.startswith("[Callback]"):
             for callback in self._trainer.callbacks:
                 is_it = subject == f"[Callback]{callback.state_key}"
                 if is_it and _overrides(callback, hook) and not isinstance(callback, self._own_callback):
-                    return _Span(self._timeline, OTHER, type(callback).__name__)
+                    return _Span(OTHER, type(callback).__name__, [])
         elif subject.startswith("[LightningModule]") and _overrides(module, hook):
-            return _Span(self._timeline, OTHER, f"{type(module).__name__}.{hook}")
+            return _Span(OTHER, f"{type(module).__name__}.{hook}", [])
         return None

@@ -159,7 +159,7 @@ PROFILER_PROFILE = Patch(
     "Lightning",
     f"{_PL}.profilers:PassThroughProfiler",
     "profile",
-    "Spares Lightning's generator and the two wrappers above, some 29 times per step",
+    "Spares Lightning's generator and the two wrappers above, some 28 times per step",
     differs="Hooks get a context of the doctor's, unless the run has a profiler or this has another's patch",
 )
 LIGHTNING_SAVE = Patch("Lightning", f"{_PL}:Trainer", "save_checkpoint", "Times `checkpoint`", CHECKPOINT)
