@@ -79,6 +79,7 @@ def curve_steps(step_at, monkeypatch):
 )
 def test_the_curves_are_on_the_losss_axis(step_at, first, last, monkeypatch):
     steps = curve_steps(step_at, monkeypatch)
+    assert len(set(steps)) == len(steps)
     assert first <= steps[0] <= step_at(30) and steps[-1] == last
 
 

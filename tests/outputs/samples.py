@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from datetime import datetime, timedelta, timezone
 
@@ -21,6 +22,7 @@ from lightning_gpu_doctor._records.report import (
 
 HOSTILE = "<img src=x onerror=alert(1)>|**b**|[l](x) __init__ \x1b[31m\u202e\n# h\"'&amp;</style>"
 
+_RUN_NUMBERS = itertools.count()
 STARVING = Advisory(
     code="too-few-workers",
     severity="critical",
@@ -193,7 +195,7 @@ def all_kinds() -> list[Report]:
 def of_job(report: Report, age_s: float = 0, script: str = "train.py", **measured) -> Report:
     """The report as a run of one script's would be, written that long ago."""
     written = datetime.now(timezone.utc) - timedelta(seconds=age_s)
-    run_id, own = f"{written:%Y-%m-%dT%H-%M-%S}-7f3a", report.measurements
+    run_id, own = f"{written:%Y-%m-%dT%H-%M-%S}-{next(_RUN_NUMBERS):04x}", report.measurements
     fields = {
         "run_id": run_id,
         "script": script,

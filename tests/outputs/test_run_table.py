@@ -79,6 +79,15 @@ def test_a_clearly_slower_run_says_so_with_what_differs(listed, capsys):
     assert "2: 3.1x slower than the last run of this job. What differs: train loader's num_workers" in text
 
 
+def test_a_copy_counts_once_and_takes_nothing_from_its_original(listed):
+    save("logs/fast", samples.healthy(), age_s=50)
+    os.utime(original := save("logs/slow", samples.on_gpu(), age_s=20), (1e9, 1e9))
+    shutil.copytree("logs/slow", "logs/copy", copy_function=shutil.copy)
+    slow, copy = (row for name in ("slow", "copy") for row in listed() if row["run"] == name)
+    assert (slow["change"], slow["copy_of"]) == ("slower", None) and slow["gpu_hours_back"]
+    assert (copy["change"], copy["gpu_hours_back"]) == ("slower", None) and original.samefile(copy["copy_of"])
+
+
 @pytest.mark.parametrize(("step_ms", "noise"), [(10.6, 0.0), (11.5, 0.9)])
 def test_a_small_or_noisy_fall_is_no_slowdown(listed, step_ms, noise):
     save("logs/1", paced(10.0, noise=noise, points=4), age_s=50)

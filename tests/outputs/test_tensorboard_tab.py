@@ -110,6 +110,10 @@ def test_the_tab_follows_the_run_the_choice_and_the_theme_behind_a_prefix(page, 
         assert tab.locator("body").evaluate("() => window.scrollY") == 400
         expect(tab.locator("details[open]")).to_have_count(1)
         expect(tab.locator("details[open] > summary")).to_be_focused()
+        tab.get_by_role("button", name="Copy").first.focus()
+        other = replace(samples.STARVING, change={"dataloader": {"num_workers": 7}})
+        live.write("report.json", encode(replace(samples.sick(), advisories=[other])))
+        expect(tab.locator("button[data-copy='num_workers=7']")).to_be_focused()
 
         view = tab.locator("main .gpu-doctor")
         expect(view).to_have_css("color-scheme", "light")
@@ -191,6 +195,8 @@ def test_one_of_200_runs_is_found_linked_and_compared(page, tmp_path):
         expect(names).to_have_text(["mine & co"])
         names.click()
         page.reload()
+        expect(names).to_have_text(["mine & co"])
+        tab.get_by_label("Search runs").clear()
         expect(tab.locator(".gd-shown b")).to_have_text("mine & co")
         expect(tab.locator("h1")).to_contain_text("waits for data")
 

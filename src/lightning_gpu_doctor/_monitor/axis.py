@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,7 @@ _MAX_SERIES = 32
 _MIN_POINTS = 3  # of a series that is no loss
 # Points that TensorBoard has read can't be moved forward, so the first ones wait for the script's first.
 _PATIENCE_S, _RESUMED_PATIENCE_S = 15.0, 600.0
+_MAX_OPEN_S = 300.0  # for which the points of an epoch wait for its end
 
 
 @dataclass
@@ -81,3 +84,27 @@ class StepAxis:
             if one.is_loss or one.points >= _MIN_POINTS
         )
         return max(usable, key=lambda one: (one.is_loss, one.points), default=None)
+
+
+class Points:
+    """The curves' points, until their place on the axis is known. Those that share a step become one."""
+
+    def __init__(self, axis: StepAxis) -> None:
+        self._axis = axis
+        self._waiting: deque[tuple[dict[str, float], int, float]] = deque(maxlen=512)
+
+    def add(self, values: dict[str, float], own_step: int, age_s: float) -> None:
+        self._waiting.append((values, own_step, age_s))
+
+    def take(self, age_s: float, is_last: bool) -> Iterator[tuple[dict[str, float], int]]:
+        axis, waiting = self._axis, self._waiting
+        while waiting and (is_last or axis.is_settled(age_s)):
+            step = axis.place(waiting[0][1])
+            is_open = step == axis.place(axis.own_step + 1) and age_s - waiting[0][2] < _MAX_OPEN_S
+            if is_open and not is_last:
+                return
+            by_tag = defaultdict(list)
+            while waiting and axis.place(waiting[0][1]) == step:
+                for tag, value in waiting.popleft()[0].items():
+                    by_tag[tag].append(value)
+            yield {tag: sum(values) / len(values) for tag, values in by_tag.items()}, step

@@ -22,7 +22,7 @@ from .._records.advice import Advisory
 from .._records.measurements import Measurements
 from .._records.report import Report
 from .._records.window import no_pause
-from .axis import StepAxis
+from .axis import Points, StepAxis
 from .collector import Collector
 from .console import Outbox
 from .own_cost import OwnCost, Pacer
@@ -64,7 +64,7 @@ class Publisher:
         self._writing = threading.RLock()
         self._writer: Writer | None = None
         self._axis, self._own_step = axis, 0
-        self._points: deque[tuple[dict[str, float], int]] = deque(maxlen=512)  # that wait for the axis
+        self._points = Points(axis)
         self._gap_s = _MIN_GAP_S
         self._curves = curves.Curves()
         self._suspected: set[tuple[str, str | None]] = set()
@@ -199,9 +199,10 @@ class Publisher:
                 later_s = due_s + self._gap_s
                 due_s = next((s for s in _FIRST_REPORTS_S if s > age_s), max(later_s, age_s + 1))
             elif age_s >= curves_due_s:
-                curves_due_s = age_s + min(max(_CURVES_EVERY_S[0], age_s / 4), _CURVES_EVERY_S[1])
                 with self._turn():
                     self._write(None, Pacer())
+            if age_s >= curves_due_s:
+                curves_due_s = age_s + min(max(_CURVES_EVERY_S[0], age_s / 4), _CURVES_EVERY_S[1])
             self._cost.note_this_thread()
 
     def _write_final(self) -> None:
@@ -211,7 +212,7 @@ class Publisher:
                 self._writer.close(_LAST_UPLOAD_S)
 
     def _write(self, report: Report | None, pause: Callable[[], None]) -> None:
-        windows, writer = self._collector.new_windows, self._writer
+        windows, writer, age_s = self._collector.new_windows, self._writer, self._collector.age_s()
         if writer is None:
             windows.clear()
             return
@@ -222,14 +223,13 @@ class Publisher:
             periods = self._collector.recorder.periods
             self._own_step = max(self._own_step, window.last_axis_step)
             if scalars := self._guard.run("drawing the curves", self._curves.scalars, window, periods):
-                self._points.append((scalars, self._own_step))
+                self._points.add(scalars, self._own_step, age_s)
                 self.latest_scalars = scalars
             pause()
         if report is not None and (of_run := curves.run_scalars(report)):
-            self._points.append((of_run, self._own_step))
-        while self._points and (self._ending or self._axis.is_settled(self._collector.age_s())):
-            scalars, own_step = self._points.popleft()
-            writer.add_scalars(scalars, self._axis.place(own_step))
+            self._points.add(of_run, self._own_step, age_s)
+        for scalars, step in self._points.take(age_s, self._ending):
+            writer.add_scalars(scalars, step)
             pause()
         if report is not None:
             writer.add_report(report, self._axis.place(self._own_step), pause)

@@ -90,13 +90,17 @@ class _Writer(Inline):
             *blocks,
             *self._times(),
             *(block for title, rows in profile.tables(report).items() for block in self._tree(title, rows)),
-            *self._tree(f"{wording.thread(report)}'s time per step", account.step_rows(report)),
+            *self._tree(
+                f"{wording.thread(report)}'s time per step{wording.on_rank(report)}",
+                account.step_rows(report),
+            ),
             *self._tree("The GPU's time per captured step", account.gpu_rows(report)),
             *(
                 block
                 for loader in report.loaders
                 for block in self._tree(
-                    f"One batch of the {loader.name} loader", account.batch_rows(loader.account)
+                    f"One batch of the {loader.name} loader{wording.on_rank(report)}",
+                    account.batch_rows(loader.account),
                 )
             ),
             *self._tree("Start-up", account.start_up_rows(report)),

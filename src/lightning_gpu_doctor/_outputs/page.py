@@ -31,8 +31,9 @@ def render(report: Report) -> str:
     return str(_DOCUMENT.format(verdict=escaping.plain(report.verdict), view=view, script=script))
 
 
-def render_embedded(report: Report) -> str:
-    return _view("view.html", report=report)
+def render_embedded(report: Report, is_live: bool = False) -> str:
+    """Only a page that is kept up to date may say that its run is running."""
+    return _view("view.html", report=report, is_live=is_live)
 
 
 def render_tuning(result: Tuning) -> str:

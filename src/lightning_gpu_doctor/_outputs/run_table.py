@@ -29,11 +29,13 @@ _MIN_ADVISORY_WIDTH = 24
 
 def cells(row: RunRow) -> dict[str, str]:
     speed = f"{milliseconds(row.step_ms)}/step" if row.step_ms else ""
+    if row.samples_per_s:
+        speed = f"{rate(row.samples_per_s)} samples/s" + " in all" * ((row.ranks or 1) > 1)
     return {
         "run": row.run,
         "state": plain(row.state),
         "verdict": plain(row.verdict or ""),
-        "speed": f"{rate(row.samples_per_s)} samples/s" if row.samples_per_s else speed,
+        "speed": speed,
         "advisory": plain(row.error or row.advisory_title or ("none" if row.steps else "")).replace("`", ""),
         "back": _back(row),
     }
@@ -48,11 +50,11 @@ def order(row: RunRow) -> dict[str, list[float]]:
 
 
 def _back(row: RunRow) -> str:
-    if not row.hours_back:
-        return "" if row.hours_back is None else "0"
+    if row.hours_back is None:
+        return "a copy" if row.copy_of else ""
     if row.gpu_hours_back is None:
-        return f"no GPU, {duration(3600 * row.hours_back)}"
-    return _hours(row.gpu_hours_back)
+        return "no GPU" + f", {duration(3600 * row.hours_back)}" * bool(row.hours_back)
+    return _hours(row.gpu_hours_back) if row.gpu_hours_back else "0"
 
 
 def _hours(hours: float) -> str:
@@ -94,7 +96,7 @@ def as_text(rows: list[RunRow], width: int) -> str:
         lines.append(cut(start + line["advisory"], max(width, len(start) + _MIN_ADVISORY_WIDTH)).rstrip())
     gpu_hours = sum(row.gpu_hours_back or 0.0 for row in rows)
     total = f", whose cures would give back {_hours(gpu_hours)} GPU-hours" * bool(gpu_hours)
-    slower = [row for row in rows if row.change == "slower"]
+    slower, faster = ([r for r in rows if r.change == way and not r.copy_of] for way in ("slower", "faster"))
     told = [
         line
         for row in slower
@@ -108,6 +110,7 @@ def as_text(rows: list[RunRow], width: int) -> str:
         lines,
         [f"{count(len(rows), 'run')}{total}."],
         ["Slower than before", *told] * bool(told),
+        section("Faster than before", [f"{row.run}: {change_sentence(row)}" for row in faster], width),
         section("Unreadable", unreadable, width),
     )
 

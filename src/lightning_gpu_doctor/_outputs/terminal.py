@@ -49,7 +49,11 @@ def full(report: Report, width: int = 100) -> str:
     blocks.append(_tree("The GPU's time per captured step", account.gpu_rows(report), width))
     for loader in report.loaders:
         blocks.append(
-            _tree(f"One batch of the {plain(loader.name)} loader", account.batch_rows(loader.account), width)
+            _tree(
+                f"One batch of the {plain(loader.name)} loader{wording.on_rank(report)}",
+                account.batch_rows(loader.account),
+                width,
+            )
         )
     blocks.append(_tree("Start-up", account.start_up_rows(report), width))
     stages = [

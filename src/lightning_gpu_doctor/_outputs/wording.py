@@ -52,6 +52,8 @@ def rate(per_s: float) -> str:
 
 
 def gain(speedup: Speedup) -> str:
+    if 0 < speedup.high < 1:
+        return f"{factor(1 / speedup.expected)} slower"
     low, high = factor(speedup.low), factor(speedup.high)
     return f"{factor(speedup.expected)} faster" + ("" if low == high else f" ({low} to {high})")
 

@@ -17,6 +17,7 @@ class RunRow(Struct, frozen=True, kw_only=True):
     steps: int | None = None
     step_ms: float | None = None
     samples_per_s: float | None = None  # of all ranks
+    ranks: int | None = None
     gpus: int | None = None
     advisory: str | None = None
     advisory_title: str | None = None
@@ -27,4 +28,5 @@ class RunRow(Struct, frozen=True, kw_only=True):
     speedup_over_previous: float | None = None
     change: str | None = None  # faster, slower or same
     differences: list[str] = []
+    copy_of: str | None = None  # the path of the same run elsewhere
     error: str | None = None  # why the report can't be read

@@ -37,6 +37,10 @@ class LogFolder:
             if self._mirror:
                 self._mirror.update()
             os.scandir(self.path).close()
+        except NotADirectoryError:
+            raise ReportError(
+                plain(f"{self._location}: not a folder; `gpudoctor report` shows one file")
+            ) from None
         except OSError as error:
             raise refusal(self._location, error) from None
         return [

@@ -90,7 +90,7 @@ class DoctorPlugin(TBPlugin):  # type: ignore[misc]
                 return {"html": page.render_comparison(result)}
             if run in found.tunings and run not in found.reports:
                 return {"html": page.render_tuning(load_tuning(found.tunings[run]))}
-            return {"html": page.render_embedded(self._report(run, found))}
+            return {"html": page.render_embedded(self._report(run, found), is_live=True)}
         except _Pending:
             return {"pending": True}
         except ReportError as error:
@@ -128,6 +128,7 @@ def _entry(row: RunRow, name: str, version: str) -> dict[str, Any]:
         "code": plain(row.advisory or ""),
         "started_at": row.started_at,
         "written_s": state.timestamp_s(row.written_at),
+        "is_copy": row.copy_of is not None,
         "change": row.change,
         "change_in_brief": run_table.change_in_brief(row),
         "change_sentence": run_table.change_sentence(row),

@@ -36,6 +36,7 @@ class _Loaded(NamedTuple):
     row: RunRow
     report: Report | None = None
     started_s: float = 0.0
+    changed_s: float = 0.0  # the file's own date
 
 
 def version_of(files: Iterable[Path]) -> str:
@@ -61,26 +62,44 @@ class RunTable:
                 )
                 folders[one.path] = _log_folder(one.folder)
         shared, rows = Counter(folders.values()), []
-        last_of_job: dict[object, _Loaded] = {}
-        earlier_changes, self._changes = self._changes, {}
-        for run in sorted(self._loaded.values(), key=lambda run: (run.started_s, run.row.path)):
-            row, report = run.row, run.report
-            folder, fields = folders[row.path], {}
-            if report and (job := _job(report)):
-                if (last := last_of_job.get(job)) and last.row.run_id != row.run_id:
-                    key = (row.path, run.version, last.row.path, last.version)
-                    fields = self._changes[key] = earlier_changes.get(key) or _change(last, run)
-                last_of_job[job] = run
+        originals = _originals(self._loaded.values())
+        changes = self._compared(originals.values())
+        for run in sorted(self._loaded.values(), key=_by_start, reverse=True):
+            row, folder = run.row, folders[run.row.path]
             # The first run in a folder has no id in its path, and would pass for the latest.
             has_id = row.run_id and (shared[folder] > 1 or not folder)
             name = "/".join(filter(None, [folder, row.run_id if has_id else ""])) or FOLDER_NAME
-            rows.append(
-                replace(row, run=plain(name), state=state.of(report) if report else row.state, **fields)
-            )
-        return rows[::-1]
+            original = originals[row.run_id or row.path].row.path
+            row = replace(row, run=plain(name), **changes.get(original, {}))
+            if original != row.path:  # so that sums count the run once
+                row = replace(row, copy_of=original, hours_back=None, gpu_hours_back=None)
+            rows.append(replace(row, state=state.of(run.report)) if run.report else row)
+        return rows
+
+    def _compared(self, runs: Iterable[_Loaded]) -> dict[str, dict[str, Any]]:
+        """By path, the fields that compare a run with the last one of its job."""
+        last_of_job: dict[object, _Loaded] = {}
+        known, self._changes = self._changes, {}
+        for run in sorted(runs, key=_by_start):
+            if run.report and (job := _job(run.report)):
+                if last := last_of_job.get(job):
+                    key = (run.row.path, run.version, last.row.path, last.version)
+                    self._changes[key] = known.get(key) or _change(last, run)
+                last_of_job[job] = run
+        return {key[0]: fields for key, fields in self._changes.items()}
 
     def version(self, row: RunRow) -> str:
         return f"{self._loaded[row.path].version}-{row.state}"
+
+
+def _by_start(run: _Loaded) -> tuple[float, str]:
+    return run.started_s, run.row.path
+
+
+def _originals(runs: Iterable[_Loaded]) -> dict[str, _Loaded]:
+    """Of a run's copies, the one that got furthest, and then the oldest file."""
+    ordered = sorted(runs, key=lambda run: (run.row.written_at or "", -run.changed_s))
+    return {run.row.run_id or run.row.path: run for run in ordered}
 
 
 def _log_folder(folder: str) -> str:
@@ -93,9 +112,9 @@ def _log_folder(folder: str) -> str:
 
 def _load(found: Found, version: str) -> _Loaded:
     try:
-        report = load_brief(found.file)
-        started_s = _started_s(report) or found.file.stat().st_mtime
-        return _Loaded(version, _row(report, found.path, started_s), report, started_s)
+        report, changed_s = load_brief(found.file), found.file.stat().st_mtime
+        started_s = _started_s(report) or changed_s
+        return _Loaded(version, _row(report, found.path, started_s), report, started_s, changed_s)
     except ReportError as error:
         cause = str(error).removeprefix(plain(f"{found.file}: "))
     except _DAMAGE as error:
@@ -128,6 +147,7 @@ def _row(report: Report, path: str, started_s: float) -> RunRow:
         steps=report.steps,
         step_ms=report.step_ms.total if report.step_ms else None,
         samples_per_s=report.samples_per_s and round(ranks * report.samples_per_s, 2),
+        ranks=ranks,
         gpus=gpus,
         advisory=first.code if first else None,
         advisory_title=first.title if first else None,

@@ -268,4 +268,5 @@ def duplicated_loading(run: Run) -> Iterator[Finding]:
             fix="Unless each rank has a dataset of its own, give the loader a `DistributedSampler`. "
             f"An epoch then has {ranks} times fewer steps.",
             target=fed.name,
+            ranks=list(range(ranks)),
         )

@@ -17,7 +17,7 @@ function element(tag, attributes, ...children) {
 
 // Redrawing replaces the element that has the focus, so its successor gets it.
 function keepingFocus(parent, redraw) {
-  const keyOf = (part) => part.dataset.key ?? part.dataset.copy ?? part.closest("details")?.dataset.key;
+  const keyOf = (part) => part.dataset.key ?? part.closest("details")?.dataset.key;
   const alike = (model) => [...parent.querySelectorAll(model.tagName)].filter((part) => keyOf(part) === keyOf(model));
   const focused = parent.contains(document.activeElement) ? document.activeElement : null;
   const place = focused && alike(focused).indexOf(focused);

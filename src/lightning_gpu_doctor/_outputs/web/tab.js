@@ -2,6 +2,7 @@
 // Addresses are relative, so that they hold behind a path prefix.
 const POLL_MS = 2000;
 const TIMEOUT_MS = 30000;
+const SEARCH_KEY = "gpu_doctor/search";
 const NO_RUNS = "No GPU Doctor report or profiler trace under this log folder yet. It will appear here once a run writes one.";
 const FRAME = `<link rel="stylesheet" href="view.css">
   <div class="gpu-doctor">
@@ -70,7 +71,7 @@ function notice(text, kind, links) {
 
 // What the run gained over the one before it, and whether a later one has replaced it.
 function noticesOf(run, runs) {
-  const following = new Map(runs.map((other) => [other.previous, other]));
+  const following = new Map(runs.filter((other) => !other.is_copy).map((other) => [other.previous, other]));
   let latest = run;
   while (following.has(latest.id)) latest = following.get(latest.id);
   return [
@@ -98,7 +99,11 @@ class Tab {
     this.sorter.append(new Option("Latest first", ""));
     for (const [column, title] of Object.entries(COLUMNS)) this.sorter.append(new Option(`By ${title}`, firstOrder(column)));
     this.sorter.addEventListener("change", () => this.sortBy(this.sorter.value));
-    this.search.addEventListener("input", () => this.drawTable());
+    this.search.value = sessionStorage.getItem(SEARCH_KEY) ?? "";
+    this.search.addEventListener("input", () => {
+      sessionStorage.setItem(SEARCH_KEY, this.search.value);
+      this.drawTable();
+    });
     this.head.addEventListener("click", ({ target }) => {
       const column = target.closest("th").dataset.column;
       if (column) this.sortBy({ [column]: `-${column}`, [`-${column}`]: column }[this.order] ?? firstOrder(column));
@@ -150,7 +155,7 @@ class Tab {
     const { runs, problems, is_searching, now_s } = this.listing;
     const ids = this.current();
     const [run, base] = [ids.run, ids.base].map((id) => runs.find((one) => one.id === id));
-    const [key, turn] = [JSON.stringify(ids), ++this.turn];
+    const [key, turn] = [JSON.stringify([ids, Boolean(run)]), ++this.turn];
     this.drawTable();
     if (key !== this.shown.key) {  // another run's page must never stand under this one's name
       this.view.replaceChildren();
