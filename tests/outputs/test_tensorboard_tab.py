@@ -130,7 +130,7 @@ def test_the_tab_diagnoses_and_draws_a_trace_and_explains_a_cut_one(page, tmp_pa
     job = made_traces.job_of(lambda job: job.train(kernel=f"sgemm {samples.HOSTILE}"))
     job.write(tmp_path / "good" / "a.pt.trace.json.gz")
     os.truncate(job.write(tmp_path / "cut" / "b.pt.trace.json"), 3000)
-    with tensorboard(f"--logdir={tmp_path}") as address:
+    with tensorboard("--logdir=.") as address:
         tab = open_tab(page, address)
         tab.get_by_role("link", name="trace: cut").click()
         expect(tab.locator("body")).to_contain_text("the trace is cut short")

@@ -95,6 +95,12 @@ def _budget(text: str) -> float:
     return float(text)
 
 
+def _local_folder(text: str) -> str:
+    if "://" in text:
+        raise argparse.ArgumentTypeError("this command needs a folder on a disk, not a URL")
+    return text
+
+
 def _kinds(text: str) -> list[str]:
     from .._records.tuning import KINDS
 
@@ -113,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     demo = commands.add_parser("demo", help="diagnose and tune a small starved job, in a minute")
-    demo.add_argument("--log-dir", metavar="D", help="where the reports go")
+    demo.add_argument("--log-dir", metavar="D", type=_local_folder, help="where the reports go")
 
     check = commands.add_parser("check", help="plant faults on your own GPU, and see that they are found")
     check.add_argument("cases", metavar="CASE", nargs="*", help="run only these")
@@ -146,7 +152,9 @@ def _parser() -> argparse.ArgumentParser:
         "script's other side effects do happen.",
         allow_abbrev=False,
     )
-    tune.add_argument("--log-dir", metavar="D", help="the answer goes to D/gpu_doctor/ (default: .)")
+    tune.add_argument(
+        "--log-dir", metavar="D", type=_local_folder, help="the answer goes to D/gpu_doctor/ (default: .)"
+    )
     tune.add_argument("--budget", metavar="SECONDS", type=_budget, default=300.0, help="(default: 300)")
     tune.add_argument(
         "--allow",

@@ -36,7 +36,9 @@ def cells(row: RunRow) -> dict[str, str]:
         "state": plain(row.state),
         "verdict": plain(row.verdict or ""),
         "speed": speed,
-        "advisory": plain(row.error or row.advisory_title or ("none" if row.steps else "")).replace("`", ""),
+        "advisory": plain(row.error or row.advisory_title or ("no warning" if row.steps else "")).replace(
+            "`", ""
+        ),
         "back": _back(row),
     }
 

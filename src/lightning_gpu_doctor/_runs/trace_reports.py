@@ -39,7 +39,8 @@ class TraceReports:
 
 
 def _diagnosed(files: list[Path]) -> Report | str:
-    command = [sys.executable, "-m", "lightning_gpu_doctor", "trace", "--format", "json", *map(str, files)]
+    command = [sys.executable, "-m", "lightning_gpu_doctor", "trace", "--format", "json"]
+    command += [str(file.absolute()) for file in files]
     try:
         # Python imports from its working folder, which must not be one of the user's.
         done = subprocess.run(command, capture_output=True, cwd=Path(__file__).parents[2], timeout=_TIMEOUT_S)
