@@ -28,7 +28,8 @@ from .own_cost import OwnCost, Pacer
 _SAMPLER = "the stack sampler"
 # A chore's first gap in seconds, its share of the run's age after that, and its longest gap.
 _CHORE_GAPS = {"fold": (0.1, 0.05, 0.5), "host": (0.25, 0.1, 8.0), "slow": (0.5, 0.3, 30.0)}
-_MAX_NAP_S = 1.0
+_MIN_NAP_S, _MAX_NAP_S = 0.1, 1.0
+_STEPS_PER_NAP = 1000
 # No line of a quicker step can be worth a warning, so there is no hurry to sample it.
 _QUICKEST_TO_BLAME_S = 0.0015
 # Beyond this backlog, folding stops making way for training, so that memory stays bounded.
@@ -172,11 +173,17 @@ class Collector:
         end_s = time.perf_counter() + seconds
         while (left_s := end_s - time.perf_counter()) > 0 and not self._stop.is_set():
             self.suspensions.before_sleep()
-            self._stop.wait(min(left_s, _MAX_NAP_S))
-            self._after_sleep(min(left_s, _MAX_NAP_S))
-            if left_s > _MAX_NAP_S or self._training_since_s is None or _SAMPLER in self._guard.failures:
+            nap_s = self._nap_s()
+            self._stop.wait(min(left_s, nap_s))
+            self._after_sleep(min(left_s, nap_s))
+            if left_s > nap_s or self._training_since_s is None or _SAMPLER in self._guard.failures:
                 self._chores()
         self.suspensions.before_sleep()  # the sampler sleeps a little more
+
+    def _nap_s(self) -> float:
+        """Steps that wait to be folded take 3 kB each, so very quick ones get shorter naps."""
+        step_s = self.age_s() / max(1, self.timeline.steps)
+        return min(_MAX_NAP_S, max(_MIN_NAP_S, _STEPS_PER_NAP * step_s))
 
     def _after_sleep(self, planned_s: float) -> None:
         if self.suspensions.after_sleep(planned_s):
@@ -187,7 +194,7 @@ class Collector:
     def _chores(self) -> None:
         threads.hide()
         age_s = self.age_s()
-        if not self._is_due("fold", age_s):
+        if not self._is_due("fold", age_s) and len(self.inbox) < _STEPS_PER_NAP / 2:
             return
         self.fold(Pacer())
         self._cost.note_this_thread()
